@@ -1,0 +1,18 @@
+# The default recipe. early_late/config/schema.py lists every key; docs/configuration.md explains them.
+defaults:
+  - schema
+  - _self_
+  - model: mlp
+  - dataset: fashion14
+  - optimizer: adamw
+  - schedule: early
+  - study: cutoff
+  - experiment: null
+  - override hydra/launcher: joblib
+
+epochs: 12
+batch_size: 256
+seed: 0
+
+dropout:
+  rate: 0.1

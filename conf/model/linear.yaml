@@ -1,0 +1,4 @@
+_target_: early_late.models.small.MLP
+label: linear
+checkpoint: null
+depth: 0  # softmax regression

@@ -1,0 +1,7 @@
+_target_: early_late.models.paper.vit
+label: vit_base
+checkpoint: null
+width: 768
+depth: 12
+heads: 12
+patch_size: 16

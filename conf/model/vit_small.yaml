@@ -1,0 +1,7 @@
+_target_: early_late.models.paper.vit
+label: vit_small
+checkpoint: null
+width: 384
+depth: 12
+heads: 6
+patch_size: 16

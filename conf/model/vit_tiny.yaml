@@ -1,0 +1,7 @@
+_target_: early_late.models.paper.vit
+label: vit_tiny
+checkpoint: null
+width: 192
+depth: 12
+heads: 3
+patch_size: 16

@@ -1,0 +1,3 @@
+from early_late.cli import main
+
+main()

@@ -1,0 +1,199 @@
+"""The command line. Heavy imports wait until a command needs them, so --help is instant."""
+
+import argparse
+import os
+import signal
+import sys
+import textwrap
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from early_late.config import GROUPS, packaged_options
+from early_late.errors import Stopped, UserError
+
+if TYPE_CHECKING:
+    from early_late.config.compose import Composer
+
+HELP = """\
+early-late: does early or late dropout help your model?
+
+Commands
+  train [key=value ...]      train one run; with -m, a grid of runs
+  sweep [key=value ...]      run a study over paired seeds and draw its figure
+  diagnose [key=value ...]   name the regime, and confirm the best setting on fresh seeds
+  report DIR...              tables, figures and report.html from finished or partial runs
+  evaluate RUN               measure a finished run again
+  prune RUN... [draws=30]    accuracy against the hidden units kept
+
+Examples
+  early-late train
+  early-late train model=vit_micro schedule=late schedule.cutoff_epoch=4 dropout.rate=0.2
+  early-late train -m schedule=none,standard,early seed=0,1,2
+  early-late sweep dry_run=true
+  early-late sweep study=rate study.seeds=5 'study.values=[0.05,0.1,0.3]'
+  early-late diagnose dataset=folder dataset.root=photos model=vit_micro
+
+Groups
+{groups}
+
+Options
+  output_dir=DIR             where results go; by default a new folder under outputs/
+  --cfg job                  print every key with its value, and stop
+  --config-dir DIR           read your own YAML files there; --config-name NAME picks one
+  hydra/launcher=NAME        joblib (the default), submitit_slurm or submitit_local
+  --version
+
+Run the same command again to resume it.
+"""
+COMMANDS = ("train", "sweep", "diagnose", "report", "evaluate", "prune")
+
+
+def main() -> NoReturn:
+    # Files are written atomically, so until training takes over the signals, dying is safe.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except Stopped as stopped:
+        _complain("Stopped, and saved. Run the same command to carry on.")
+        return 128 + (stopped.args[0] or signal.SIGTERM)
+    except UserError as error:
+        _complain(f"Error: {error}")
+    except OSError as error:
+        _complain(f"Error: {error}. Fix that, and run the same command again.")
+    return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. Settings are written key=value; see early-late --help.")
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """Hydra's flags, which may stand anywhere among the overrides."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="*")
+    switches = ("--help -h", "--version", "--multirun -m", "--run -r", "--resolve", "--hydra-help")
+    for flags in (*switches, "--shell-completion -sc"):
+        parser.add_argument(*flags.split(), action="store_true")
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"))
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--info", "-i", nargs="?", const="all")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path)
+    parser.add_argument("--config-name", "-cn")
+    return parser.parse_intermixed_args(arguments)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    flags = _parse(arguments)
+    if flags.version:
+        print(f"early-late {version('early-late')}")
+        return 0
+    if flags.help or not arguments:
+        print(_help(), end="")
+        return 0
+    command, *words = ["train", *flags.words] if flags.shell_completion else flags.words or [""]
+    if command not in COMMANDS:
+        raise UserError(f"Start with a command, not {command!r}: {', '.join(COMMANDS)}.")
+    if flags.multirun and command != "train":
+        raise UserError(f"-m goes with train only. Remove it from {command}.")
+    if command in ("report", "evaluate", "prune"):
+        return _on_folders(command, words)
+    return _on_config(command, words, flags)
+
+
+def _on_config(command: str, words: list[str], flags: argparse.Namespace) -> int:
+    from early_late.config.compose import Composer
+    from early_late.config.overrides import quote_text
+
+    overrides = [quote_text(word, flags.multirun) for word in words]
+    composer = Composer(overrides, flags.config_dir, flags.config_name)
+    if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
+        return _ask_hydra(composer, flags)
+    for group, owner in (("study", "sweep"), ("diagnose", "diagnose")):
+        for key in composer.typed_keys:
+            if key.partition(".")[0] == group and command != owner:
+                raise UserError(f"{key} has no effect on {command}. Use early-late {owner}.")
+    if not flags.multirun:
+        composer.config()  # so that a typo is refused before torch has loaded
+
+    if command == "sweep":
+        from early_late.studies.sweep import sweep
+
+        return sweep(composer)
+    if command == "diagnose":
+        from early_late.studies.diagnose import diagnose
+
+        return diagnose(composer)
+    from early_late.studies.train import multirun, train
+
+    return multirun(composer) if flags.multirun else train(composer)
+
+
+def _ask_hydra(composer: "Composer", flags: argparse.Namespace) -> int:
+    """Hydra answers the flags that only describe the config."""
+    import hydra
+
+    if not flags.shell_completion:
+        composer.raw()  # for our shorter error messages
+    passed = []
+    for name in ("cfg", "package", "info", "resolve", "hydra_help", "shell_completion"):
+        if value := getattr(flags, name):
+            passed += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+    with composer.hydra_arguments() as (folder, name, overrides):
+        sys.argv[1:] = [*overrides, *passed]
+        hydra.main(str(folder), name, version_base="1.3")(lambda config: None)()
+    return 0
+
+
+def _on_folders(command: str, words: list[str]) -> int:
+    from early_late.config.overrides import quote_text
+
+    # Run folders may have an equals sign in their names.
+    paths = [Path(w).expanduser() for w in words if "=" not in w or Path(w).expanduser().exists()]
+    settings = dict(w.split("=", 1) for w in words if Path(w).expanduser() not in paths)
+    if not paths or (command == "evaluate" and len(paths) > 1):
+        wanted = "one run's folder" if command == "evaluate" else "one folder or more"
+        raise UserError(f"{command} takes {wanted}, as in early-late {command} outputs/NAME.")
+    output_dir = settings.pop("output_dir", None) if command != "evaluate" else None
+    if command == "report":
+        from early_late.results.report import report_command
+
+        for key in settings:
+            raise UserError(f"report takes folders and output_dir=..., not {key}.")
+        return report_command(paths, output_dir)
+    draws = settings.pop("draws", "30") if command == "prune" else "0"
+    if not draws.isdecimal():
+        raise UserError(f"draws must be a whole number, not {draws!r}.")
+    overrides = [quote_text(f"{key}={value}") for key, value in settings.items()]
+    if command == "evaluate":
+        from early_late.studies.evaluate import evaluate_run
+
+        return evaluate_run(paths[0], overrides)
+    from early_late.studies.prune import prune
+
+    return prune(paths, overrides, output_dir, int(draws))
+
+
+def _help() -> str:
+    lines = (
+        textwrap.fill(
+            ", ".join(packaged_options(group)),
+            80,
+            initial_indent=f"  {group + '=':13}",
+            subsequent_indent=" " * 15,
+        )
+        for group in GROUPS
+    )
+    return HELP.format(groups="\n".join(lines))
+
+
+def _complain(message: str) -> None:
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        traceback.print_exc()
+    print(message, file=sys.stderr)

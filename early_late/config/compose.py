@@ -1,0 +1,160 @@
+"""From overrides and YAML files to a checked, typed config, through Hydra."""
+
+import difflib
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from early_late.config import CONF, GROUPS, packaged_options, user_files
+from early_late.config.checks import check
+from early_late.config.overrides import key_of, make_override
+from early_late.config.schema import CommandConfig, Config
+from early_late.errors import UserError, first_line
+
+ConfigStore.instance().store(name="schema", node=CommandConfig)
+
+
+@dataclass
+class Composer:
+    """One command line. Studies ask it for the config again, with each arm's overrides added."""
+
+    overrides: list[str]
+    config_dir: Path | None = None
+    config_name: str | None = None
+
+    @property
+    def typed_keys(self) -> set[str]:
+        return {key_of(override) for override in self.overrides}
+
+    def config(self, extra: Sequence[str] = ()) -> CommandConfig:
+        return typed_config(self.raw(extra))
+
+    def raw(self, extra: Sequence[str] = ()) -> DictConfig:
+        """The config as Hydra composes it, with its own settings under `hydra`."""
+        with (
+            self.hydra_arguments(extra) as (folder, name, overrides),
+            hydra.initialize_config_dir(str(folder), version_base="1.3"),
+        ):
+            raw = hydra.compose(name, overrides, return_hydra_config=True)
+            chosen = raw.hydra.runtime.choices.get("schedule")
+            if f"schedule={chosen}" in overrides and chosen in packaged_options("schedule"):
+                raw.schedule.name = chosen  # the command line wins over a saved config.yaml
+            return raw
+
+    @contextmanager
+    def hydra_arguments(self, extra: Sequence[str] = ()) -> Iterator[tuple[Path, str, list[str]]]:
+        """The config folder, primary config and overrides to give to Hydra."""
+        replaced = {key_of(override) for override in extra}
+        overrides = [o for o in self.overrides if key_of(o) not in replaced] + list(extra)
+        # Groups and keys that always exist need no plus sign, but Hydra habits add one.
+        overrides = [
+            re.sub(r"^\+(experiment=|study=|model\._target_=)", r"\1", o) for o in overrides
+        ]
+        keys = {key_of(override) for override in overrides}
+        if "model._target_" in keys and "model" not in keys:
+            overrides.insert(0, "model=custom")
+        with _plain_errors():
+            if self.config_dir is None and self.config_name in (None, "config"):
+                yield CONF, "config", overrides
+                return
+            folder = (self.config_dir or Path()).expanduser().resolve()
+            with tempfile.TemporaryDirectory() as staging:
+                name = user_files.stage(folder, self.config_name, Path(staging))
+                if name == "config":
+                    (Path(staging) / "config.yaml").write_bytes((CONF / "config.yaml").read_bytes())
+                search = make_override("hydra.searchpath", [f"file://{CONF}", f"file://{folder}"])
+                yield Path(staging), name, [*overrides, search]
+
+
+def typed_config(raw: DictConfig) -> CommandConfig:
+    with _plain_errors():
+        if raw.get("study") is not None and OmegaConf.is_missing(raw.study, "name"):
+            raw.study.name = raw.hydra.runtime.choices.get("study", "study")
+        values = {
+            key: OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+            for key in raw
+            if key != "hydra"
+            for node in [raw[key]]
+        }
+        # Merging into a fresh schema also refuses the keys that a plus sign let through.
+        merged = OmegaConf.merge(OmegaConf.structured(CommandConfig), values)
+        config = cast(CommandConfig, OmegaConf.to_object(merged))
+    check(config)
+    return config
+
+
+def run_part(config: Config) -> Config:
+    """Without the keys that steer the command."""
+    return Config(**{field.name: getattr(config, field.name) for field in fields(Config)})
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise UserError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read {error.override!r}. Write key=value, and put a value with special "
+            "characters in quotes: \"key='a value'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        return f"{group}={option} is unknown. Use one of {', '.join(error.options)}."
+    if "Ambiguous value" in str(error):
+        return (
+            f"{first_line(error)}: a comma makes a list of runs. For that, use `train -m`; "
+            "for a decimal number, use a point."
+        )
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    key = getattr(cause, "full_key", None) or ""
+    if isinstance(cause, MissingMandatoryValue):
+        group = key.removesuffix(".name")
+        chosen = group if group in GROUPS and group != "model" else key
+        return f"{key} has no value. Set it with {chosen}=..."
+    if isinstance(cause, ConfigKeyError | AttributeError) and key:
+        return _unknown_key(key)
+    if "is not a subclass of" in str(cause):
+        return (
+            f"{first_line(cause)}. In YAML, choose a group in the defaults list, "
+            "as in `- override /schedule: late`."
+        )
+    detail = (
+        " ".join(str(cause).split()) if isinstance(cause, yaml.YAMLError) else first_line(cause)
+    )
+    return f"Bad value for {key}: {detail}." if key else detail
+
+
+def _unknown_key(key: str) -> str:
+    if key.startswith("model."):
+        return f"This model's config has no {key}. If the model takes it, write +{key}=..."
+    known = list(flatten(asdict(CommandConfig())))
+    close = [name for name in known if name.endswith(f".{key}")]
+    close = close or difflib.get_close_matches(key, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else "`--cfg job` lists the keys."
+    return f"Unknown key {key}. {hint}"

@@ -1,0 +1,69 @@
+"""A user's own YAML files, copied into the form in which Hydra reads them as they were meant."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from early_late.config import GROUPS
+from early_late.errors import UserError
+
+PRIMARY = "user_primary"
+
+
+def stage(folder: Path, name: str | None, staging: Path) -> str:
+    """Copy the configs in `folder` to `staging`. Returns the name of the primary config."""
+    if not folder.is_dir():
+        raise UserError(f"The config folder {folder} does not exist.")
+    for group in GROUPS:
+        for path in _yaml_files(folder / group):
+            text = _read(path)
+            # Without this header an experiment's keys would land under `experiment`.
+            header = "# @package _global_\n" if group == "experiment" else ""
+            (staging / group).mkdir(exist_ok=True)
+            (staging / group / f"{path.stem}.yaml").write_text(header + text, encoding="utf-8")
+    wanted = (name or "config").removesuffix(".yaml").removesuffix(".yml")
+    found = [
+        path for path in _yaml_files((folder / wanted).parent) if path.stem == Path(wanted).name
+    ]
+    if not found:
+        if wanted != "config":
+            raise UserError(f"{folder} holds no {wanted}.yaml. Check --config-name.")
+        return "config"
+    # Under another name, so that a user's config.yaml can build on ours.
+    primary = _with_defaults(yaml.safe_load(_read(found[0])) or {})
+    (staging / f"{PRIMARY}.yaml").write_text(yaml.safe_dump(primary), encoding="utf-8")
+    return PRIMARY
+
+
+def _yaml_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("[!.]*"))
+    return [path for path in paths if path.suffix.lower() in (".yaml", ".yml")]
+
+
+def _read(path: Path) -> str:
+    try:
+        # A byte-order mark would hide a `# @package` header from Hydra.
+        text = path.read_text(encoding="utf-8-sig")
+        content = yaml.safe_load(text)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "unreadable characters"
+        raise UserError(f"{path}{place} is not valid YAML: {problem}.") from error
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} must hold `key: value` lines.")
+    return text
+
+
+def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
+    """Let a plain file build on our config, and choose groups as in `schedule: late`."""
+    if "defaults" in content:
+        return content
+    chosen = {group: content.pop(group) for group in GROUPS if isinstance(content.get(group), str)}
+    if isinstance(content.get("model"), dict) and "_target_" in content["model"]:
+        chosen["model"] = "custom"
+    overrides = [{f"override {group}": option} for group, option in chosen.items()]
+    return {"defaults": ["config", "_self_", *overrides], **content}

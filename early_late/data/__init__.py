@@ -1,0 +1,1 @@
+"""Datasets, as a training split and a held-out split."""

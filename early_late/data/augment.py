@@ -1,0 +1,67 @@
+"""Augmentation of whole batches. It draws on the CPU's generator, whatever the device."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from early_late.config.schema import AugmentConfig
+
+RANDAUGMENT_GROUP = 32  # images that share one draw of operations
+
+
+def distort(images: Tensor, config: AugmentConfig) -> Tensor:
+    """Shift, flip and RandAugment a batch of uint8 images."""
+    if config.crop:
+        images = _shift(images)
+    if config.flip:
+        flipped = torch.rand(len(images), 1, 1, 1) < 0.5
+        images = torch.where(flipped.to(images.device), images.flip(3), images)
+    if config.randaugment:
+        from torchvision.transforms import v2  # slow to import
+
+        transform = v2.RandAugment(magnitude=config.randaugment, num_magnitude_bins=31)
+        images = torch.cat([transform(group) for group in images.split(RANDAUGMENT_GROUP)])
+    return images
+
+
+def erase(images: Tensor, probability: float) -> Tensor:
+    """Fill a box of 2% to a third of some standardised images with noise."""
+    if not probability:
+        return images
+    count, _, height, width = images.shape
+    area = torch.empty(count, 1).uniform_(0.02, 1 / 3)
+    aspect = torch.empty(count, 1).uniform_(-1.2, 1.2).exp()
+    spans = []
+    for side, share in ((height, area * aspect), (width, area / aspect)):
+        length = (share.sqrt() * side).round().clamp(1, side)
+        start = (torch.rand(count, 1) * (side - length + 1)).floor()
+        spans.append((torch.arange(side) >= start) & (torch.arange(side) < start + length))
+    chosen = torch.rand(count, 1, 1, 1) < probability
+    box = chosen & spans[0][:, None, :, None] & spans[1][:, None, None, :]
+    return torch.where(box.to(images.device), torch.randn(images.shape).to(images.device), images)
+
+
+def mix(
+    inputs: Tensor, labels: Tensor, config: AugmentConfig, classes: int
+) -> tuple[Tensor, Tensor]:
+    """Mixup or cutmix; a coin decides between them when both are on."""
+    if not (config.mixup or config.cutmix):
+        return inputs, labels
+    from torchvision.transforms import v2
+
+    cut = config.cutmix and (not config.mixup or torch.rand(()) < 0.5)
+    method, alpha = (v2.CutMix, config.cutmix) if cut else (v2.MixUp, config.mixup)
+    images = inputs if inputs.ndim == 4 else inputs[:, :, None, None]  # a table's rows
+    mixed, weights = method(alpha=alpha, num_classes=classes)(images, labels)
+    return mixed.view_as(inputs), weights
+
+
+def _shift(images: Tensor) -> Tensor:
+    count, channels, height, width = images.shape
+    margin = max(1, min(height, width) // 8)
+    padded = functional.pad(images, [margin] * 4)
+    top, left = torch.randint(2 * margin + 1, (2, count, 1, 1, 1))
+    rows = (top + torch.arange(height)[:, None]).to(images.device)
+    columns = (left + torch.arange(width)).to(images.device)
+    strips = padded.gather(2, rows.expand(-1, channels, -1, padded.shape[3]))
+    return strips.gather(3, columns.expand(-1, channels, height, -1))

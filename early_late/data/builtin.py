@@ -1,0 +1,66 @@
+"""The shipped fashion14, and the sets that torchvision downloads."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from early_late.data.splits import Source, TensorSplit
+from early_late.errors import UserError, first_line
+from early_late.files import make_folder
+
+FILES = Path(__file__).parent / "files"
+TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion_mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+
+
+def load_fashion14() -> Source:
+    with np.load(FILES / "fashion14.npz") as arrays:
+        train, test = (
+            _split(arrays[f"{part}_images"], arrays[f"{part}_labels"], arrays["classes"].tolist())
+            for part in ("train", "test")
+        )
+    return Source(train, test)
+
+
+def load_torchvision(name: str, cache: Path) -> Source:
+    from torchvision import datasets
+
+    kind = getattr(datasets, TORCHVISION[name])
+    make_folder(cache, "dataset.cache")
+    try:
+        # torchvision narrates every mirror that it tries.
+        with FileLock(cache / f"{name}.lock"), contextlib.redirect_stdout(io.StringIO()):
+            parts = [kind(cache, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"Could not download {name}: {first_line(error)}\n{_by_hand(kind, cache)}"
+        ) from error
+    splits = []
+    for part in parts:
+        images = np.asarray(part.data)
+        images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
+        splits.append(_split(images, np.asarray(part.targets), part.classes))
+    return Source(splits[0], splits[1])
+
+
+def _by_hand(kind: Any, cache: Path) -> str:
+    if hasattr(kind, "resources"):
+        names = ", ".join(name for name, _ in kind.resources)
+        return f"Put {names} from {kind.mirrors[0]} into {cache / kind.__name__ / 'raw'}."
+    return f"Put {kind.url} into {cache}."
+
+
+def _split(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> TensorSplit:
+    inputs = torch.from_numpy(np.ascontiguousarray(images))
+    return TensorSplit(
+        inputs=inputs, labels=labels.astype(np.int64), classes=classes, shape=images.shape[1:]
+    )

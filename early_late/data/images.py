@@ -1,0 +1,145 @@
+"""Decoding image files, and the split that streams them from disk."""
+
+import hashlib
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from early_late.config.schema import AugmentConfig, DatasetConfig
+from early_late.data.augment import erase, mix
+from early_late.data.splits import Batches, Request, Split, moments
+from early_late.errors import UserError, first_line
+from early_late.randomness import seeded
+
+STATISTICS_SAMPLE = 1000
+
+
+def open_image(path: Path, channels: int) -> Image.Image:
+    """Upright, 8 bits a channel, with transparent parts on white."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith(("I", "F")):  # convert() would clip these, not scale them
+            values = np.asarray(image, dtype=np.float32)
+            peak = 1 if image.mode == "F" else 65535
+            image = Image.fromarray((values * (255 / peak)).round().clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("L" if channels == 1 else "RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"Cannot read the image {path} ({first_line(error)}). Convert it to PNG or remove it."
+        ) from error
+
+
+def centre_crop(image: Image.Image, config: DatasetConfig) -> Image.Image:
+    size = (config.image_size, config.image_size)
+    return ImageOps.fit(image, size, Image.Resampling.BICUBIC, (1 - config.crop_fraction) / 2)
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+@dataclass(kw_only=True)
+class FileSplit(Split):
+    config: DatasetConfig
+    # NumPy arrays, because forked workers would slowly copy lists of Python objects.
+    paths: np.ndarray
+    digests: np.ndarray
+
+    def subset(self, indices: np.ndarray) -> Self:
+        paths, digests, labels = (a[indices] for a in (self.paths, self.digests, self.labels))
+        return replace(self, paths=paths, digests=digests, labels=labels)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.digests.tobytes() + self.labels.tobytes()).hexdigest()
+
+    def image(self, index: int) -> Image.Image:
+        return open_image(Path(os.fsdecode(self.paths[index])), self.config.channels)
+
+    def plain(self, index: int) -> Tensor:
+        return as_tensor(centre_crop(self.image(index), self.config))
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        # The training split is shuffled, so its start is a fair sample.
+        return moments(self.plain(i)[None] for i in range(min(len(self), STATISTICS_SAMPLE)))
+
+    def batches(
+        self, requests: Iterable[Request], augment: AugmentConfig, device: torch.device
+    ) -> Batches:
+        workers = torch.get_num_threads() if self.config.workers is None else self.config.workers
+        loader = DataLoader(
+            _Decoder(self, augment),
+            batch_size=None,
+            sampler=requests,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_outlive_signals,
+            generator=torch.Generator(),  # or starting the loader would draw from the masks' stream
+            # Any other start method fails inside a joblib worker.
+            multiprocessing_context="fork" if workers and sys.platform != "win32" else None,
+        )
+        for batch in loader:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch[0].to(device, non_blocking=True), batch[1].to(device, non_blocking=True)
+
+
+@dataclass
+class _Decoder(Dataset):
+    """Makes a whole batch from its request, so the result is the same with any number of workers."""
+
+    split: FileSplit
+    augment: AugmentConfig
+
+    def __getitem__(self, request: Request) -> tuple[Tensor, Tensor] | UserError:
+        labels = torch.from_numpy(self.split.labels[request.indices])
+        try:
+            if request.seed is None:
+                return self._standardise([self.split.plain(i) for i in request.indices]), labels
+            with seeded(request.seed):
+                transform = self._transform()
+                images = [as_tensor(transform(self.split.image(i))) for i in request.indices]
+                inputs = erase(self._standardise(images), self.augment.erase)
+                return mix(inputs, labels, self.augment, len(self.split.classes))
+        except UserError as error:
+            return error  # raising it here would bury the message in a worker's traceback
+
+    def _standardise(self, images: list[Tensor]) -> Tensor:
+        return torch.stack(images).float().sub_(self.split.mean).div_(self.split.std)
+
+    def _transform(self) -> Any:
+        from timm.data.auto_augment import rand_augment_transform
+        from torchvision import transforms
+
+        config, bicubic = self.split.config, transforms.InterpolationMode.BICUBIC
+        steps: list[Any] = [lambda image: centre_crop(image, config)]
+        if self.augment.crop:
+            steps = [transforms.RandomResizedCrop(config.image_size, interpolation=bicubic)]
+        if self.augment.flip:
+            steps.append(transforms.RandomHorizontalFlip())
+        if self.augment.randaugment:
+            fill = self.split.mean.flatten().expand(config.channels).round().int().tolist()
+            settings = {"img_mean": tuple(fill), "interpolation": Image.Resampling.BICUBIC}
+            recipe = f"rand-m{self.augment.randaugment}-mstd0.5-inc1"
+            steps.append(rand_augment_transform(recipe, settings))
+        return transforms.Compose(steps)
+
+
+def _outlive_signals(worker: int) -> None:
+    """Signals reach the whole process group, and the trainer needs a moment to save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))

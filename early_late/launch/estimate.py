@@ -1,0 +1,86 @@
+"""How long runs will take here, from timing a few of their steps."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from early_late.data.load import load_data
+from early_late.launch.jobs import group_runs
+from early_late.launch.settings import Launcher
+from early_late.runs.console import duration, say, short
+from early_late.runs.identity import TREATMENT, digest, without
+from early_late.training.feed import Feed
+from early_late.training.job import cpu_settings
+from early_late.training.loop import Trainer
+from early_late.training.run import Run
+from early_late.training.world import World, pick_device
+
+START_SECONDS = 8  # for workers to import torch and load the data
+EVALUATION_COST = 0.35  # of a training pass over the same examples
+TIMED_INPUT_VALUES = 1_000_000  # a larger batch is timed on a part of it
+
+
+def show_dry_run(stages: list[list[Run]], launcher: Launcher) -> None:
+    for run in (run for runs in stages for run in runs):
+        say(
+            f"{run.folder.summary()['status'].replace('missing', 'new'):12}{short(run.folder.path)}"
+        )
+    say(describe_cost(stages, launcher))
+
+
+def describe_cost(stages: list[list[Run]], launcher: Launcher) -> str:
+    seconds, count = 0.0, 0
+    speeds: dict[str, float] = {}
+    for runs in stages:
+        stacks = group_runs([run for run in runs if not run.folder.is_final()], launcher.workers)
+        for stack in stacks:
+            alike = without(stack[0].identity, *TREATMENT, "seed", "gde.", "optimizer.", "data")
+            key = digest([alike, len(stack), stack[0].stackable])
+            if key not in speeds:
+                speeds[key] = _seconds_per_example(stack, launcher, len(runs))
+            seconds += speeds[key] * sum(map(_examples, stack)) / min(launcher.workers, len(stacks))
+            count += len(stack)
+        seconds += START_SECONDS * bool(stacks)
+    where = "one after the other on this machine" if launcher.kind == "Slurm" else "here"
+    return f"{count} runs to train, in roughly {duration(seconds)} {where}."
+
+
+def _examples(run: Run) -> float:
+    """The run's whole work, counted in training examples."""
+    config, data = run.config, load_data(run.config.dataset)
+    evaluated = min(config.dataset.train_eval_size or np.inf, len(data.train)) + len(data.held_out)
+    probed = min(config.gde.reference_size or np.inf, len(data.train))
+    probed += 2 * config.gde.batches * run.batch_size
+    return (
+        run.total_steps * run.batch_size
+        + EVALUATION_COST * evaluated * np.ceil(run.epochs / config.eval_every)
+        + probed * len(run.probe_steps)
+    )
+
+
+def _seconds_per_example(stack: list[Run], launcher: Launcher, runs: int) -> float:
+    first = stack[0]
+    data = load_data(first.config.dataset)
+    size = min(first.batch_size, max(2, TIMED_INPUT_VALUES // int(np.prod(data.train.shape))))
+    light = [
+        replace(
+            run, batch_size=size, config=replace(run.config, accumulation_steps=1, compile=False)
+        )
+        for run in stack
+    ]
+    world = World(pick_device("auto" if launcher.kind == "Slurm" else first.config.device))
+    with cpu_settings(first, world, launcher.threads(runs)):
+        trainer = Trainer(light, Feed(light[0], data, world))
+        times: list[float] = []
+        with closing(trainer.feed.training(0)) as batches:
+            # From all over the run, because masks cost time only while a schedule drops.
+            for step in np.random.default_rng(0).permutation(first.total_steps)[:100]:
+                trainer.step, started = int(step), time.perf_counter()
+                trainer.train_step(batches)
+                next(trainer.stack.models[0].parameters()).sum().item()  # waits for a GPU
+                times.append(time.perf_counter() - started)
+                if sum(times[1:]) > 0.5:
+                    break
+    return float(np.mean(times[1:] or times)) / size / len(stack)

@@ -1,0 +1,82 @@
+"""Sharing runs out into jobs, and the files through which jobs and their parent talk."""
+
+import math
+import os
+import pickle
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from early_late.files import replacing
+
+if TYPE_CHECKING:  # the launcher's process needs no torch
+    from early_late.training.run import Run
+
+MAX_STACK = 12  # beyond this, a stack's activations fall out of the CPU's cache
+TICKS = 1000
+
+
+@dataclass
+class Job:
+    runs: list["Run"]
+    threads: int | None
+
+
+def group_runs(runs: list["Run"], workers: int) -> list[list["Run"]]:
+    """Stack the runs that differ only in their drop rates, but leave no worker idle."""
+    from early_late.runs.identity import TREATMENT, digest, without
+
+    groups = defaultdict(list)
+    for run in runs:
+        shared = without(run.identity, *TREATMENT, "gde.") if run.stackable else run.identity
+        groups[digest([shared, run.stackable, run.config.device])].append(run)
+    limit = min(MAX_STACK, math.ceil(len(runs) / workers))
+    stacks = []
+    for group in groups.values():
+        group.sort(key=_steps_dropping)  # so that the members that drop stay side by side
+        count = math.ceil(len(group) / limit)
+        stacks += [group[start::count] for start in range(count)]
+    return stacks
+
+
+def _steps_dropping(run: "Run") -> int:
+    cutoff, total = run.schedule.cutoff_step or 0, run.total_steps
+    return {"none": 0, "early": cutoff, "late": total - cutoff}.get(run.schedule.name, total)
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    folder: Path
+    number: int
+
+    def _path(self, suffix: str) -> Path:
+        return self.folder / f"{self.number}.{suffix}"
+
+    def write(self, job: Job) -> None:
+        with replacing(self._path("job")) as file:
+            pickle.dump(job, file)
+
+    def read(self) -> Job:
+        return pickle.loads(self._path("job").read_bytes())
+
+    def report_progress(self, share: float) -> None:
+        # The file's size is the message, so a reader never sees half of one.
+        self._path("progress").touch()
+        os.truncate(self._path("progress"), round(share * TICKS))
+
+    def report_end(self, error: str) -> None:
+        with replacing(self._path("ended")) as file:
+            file.write(error.encode(errors="replace"))
+
+    def started(self) -> bool:
+        return self._path("progress").exists()
+
+    def ended(self) -> bool:
+        return self._path("ended").exists()
+
+    def error(self) -> str:
+        return self._path("ended").read_text(encoding="utf-8")
+
+    def progress(self) -> float:
+        return self._path("progress").stat().st_size / TICKS if self.started() else 0.0

@@ -1,0 +1,54 @@
+"""The Hydra launcher that the user chose, with defaults that suit our jobs."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import joblib
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from early_late.errors import UserError
+from early_late.training.world import pick_device, started_by_torchrun
+
+MAX_REQUEUES = 100
+
+
+@dataclass(frozen=True)
+class Launcher:
+    kind: str  # Joblib, Local (submitit), Slurm or Basic
+    node: dict[str, Any]  # the config under hydra.launcher
+    workers: int  # jobs at once on this machine
+
+    def threads(self, runs: int) -> int | None:
+        """Counts finished runs too, so that a retry rounds as the first attempt did."""
+        if self.kind == "Slurm":
+            return self.node.get("cpus_per_task") or 1
+        return max(1, joblib.cpu_count() // min(self.workers, runs))
+
+
+def choose_launcher(raw: DictConfig) -> Launcher:
+    if started_by_torchrun():
+        raise UserError("torchrun shares out one `train`. For many runs, use hydra/launcher=...")
+    if not raw.hydra.sweeper._target_.endswith("BasicSweeper"):
+        raise UserError("Only Hydra's basic sweeper works here. Remove hydra/sweeper=...")
+    node = cast(dict[str, Any], OmegaConf.to_container(raw.hydra.launcher))
+    kind = node["_target_"].rpartition(".")[2].removesuffix("Launcher")
+    if node.get("nodes", 1) * node.get("tasks_per_node", 1) > 1:
+        raise UserError("A job is one process. To spread one run over many, use torchrun.")
+    if kind == "Slurm":  # the login node's devices do not matter
+        node["max_num_timeout"] = node["max_num_timeout"] or MAX_REQUEUES
+        return Launcher(kind, node, 1)
+
+    on_gpu = pick_device(raw.device).type != "cpu"
+    gpus = torch.cuda.device_count() if raw.device in ("auto", "cuda") else 0
+    workers = max(gpus, 1) if on_gpu else max(1, joblib.cpu_count() // (raw.threads or 1))
+    if kind == "Joblib":
+        if node["n_jobs"] == 0:
+            raise UserError("hydra.launcher.n_jobs=0 runs nothing. Use 1 or more, or -1 for all.")
+        workers = workers if node["n_jobs"] == -1 else joblib.effective_n_jobs(node["n_jobs"])
+        node |= {"n_jobs": workers, "batch_size": "1"}
+    elif kind == "Local":
+        node["gpus_per_node"] = node["gpus_per_node"] or gpus  # without it, jobs see no GPU
+    else:
+        workers = 1
+    return Launcher(kind, node, workers)

@@ -1,0 +1,64 @@
+"""One job, inside whatever process the launcher gave it."""
+
+import gc
+import itertools
+import os
+import signal
+import traceback
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from omegaconf import DictConfig
+
+from early_late.errors import Stopped, first_line
+from early_late.launch.jobs import JobFiles
+
+LOCK_WAIT_SECONDS = 30  # the previous attempt may still be saving
+
+
+def run_job(config: DictConfig) -> None:
+    """Failures go into files, not exceptions: a launcher would give up on the other jobs."""
+    files = JobFiles(Path(config.folder), config.job)
+    files.report_progress(0)
+    # Imported here, because the launcher's own process imports this module too.
+    from early_late.training.job import train_runs
+    from early_late.training.signals import StopRequest
+    from early_late.training.world import World, pick_device
+
+    gc.freeze()  # collections need not walk through torch's modules again and again
+    job, error = files.read(), ""
+    total = job.runs[0].total_steps
+
+    def watch(step: int, _: Any) -> None:
+        if step % max(1, total // 50) == 0:
+            files.report_progress(step / total)
+
+    with StopRequest() as stop:
+        try:
+            device = pick_device(job.runs[0].config.device, claim_slot(files.folder)[0])
+            train_runs(job.runs, World(device), stop, watch, job.threads, LOCK_WAIT_SECONDS)
+        except Stopped:
+            pass
+        except Exception as failure:
+            traceback.print_exc()
+            error = first_line(failure)
+    if stop.signal_number == signal.SIGUSR2:
+        signal.raise_signal(signal.SIGUSR2)  # now that we have saved, submitit may requeue the job
+    if stop:
+        os._exit(128 + stop.signal_number)  # returning would make the pool send the next job
+    files.report_end(error)
+
+
+@cache
+def claim_slot(folder: Path) -> tuple[int, FileLock]:
+    """The lowest number that no other live worker holds, and the lock that keeps it ours."""
+    for slot in itertools.count():
+        lock = FileLock(folder / f"slot{slot}.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            continue
+        break
+    return slot, lock

@@ -1,0 +1,101 @@
+"""From a model's config to a module that fits the dataset."""
+
+import inspect
+import math
+import pickle
+import sys
+import types
+import typing
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from early_late.errors import UserError, first_line
+from early_late.randomness import Stream, derive, seeded
+
+RESERVED = ("_target_", "label", "checkpoint")  # the other keys are the target's arguments
+
+
+def label_of(config: dict[str, Any]) -> str:
+    return str(config.get("label") or config.get("name") or config["_target_"].split(".")[-1])
+
+
+def find_target(path: str) -> Callable[..., Any]:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    module, _, name = path.rpartition(".")
+    if module.split(".")[0] in sys.stdlib_module_names:
+        raise UserError(f"model._target_={path} is part of Python. Give your file another name.")
+    try:
+        target = getattr(import_module(module), name)
+    except Exception as error:  # the user's file may raise anything
+        raise UserError(
+            f"Cannot load model._target_={path}: {first_line(error)}. It must name a class or "
+            "function, as my_file.MyNet does for my_file.py in the working folder."
+        ) from error
+    if not (
+        inspect.isfunction(target) or (inspect.isclass(target) and issubclass(target, nn.Module))
+    ):
+        raise UserError(f"model._target_={path} is no torch module, nor a function that makes one.")
+    return target
+
+
+def build_model(
+    config: dict[str, Any], shape: tuple[int, ...], classes: int, dropout_kind: str, seed: int
+) -> nn.Module:
+    target = find_target(config["_target_"])
+    options = {key: value for key, value in config.items() if key not in RESERVED}
+    if config["_target_"].startswith("early_late."):
+        _check_types(target, options)
+    facts = {"num_classes": classes, "input_shape": shape, "in_features": math.prod(shape)}
+    image_facts = dict.fromkeys(("in_channels", "in_chans"), shape[0])
+    image_facts |= dict.fromkeys(("image_size", "img_size"), shape[-1])
+    wanted = inspect.signature(target).parameters
+    if len(shape) == 1 and image_facts.keys() & wanted.keys():
+        raise UserError(f"{label_of(config)} takes images. For a table, use model=mlp or linear.")
+    offered = facts | image_facts | {"dropout_kind": dropout_kind}
+    arguments = {key: value for key, value in offered.items() if key in wanted} | options
+    try:
+        with seeded(derive(seed, Stream.WEIGHTS)):
+            model = target(**arguments)
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"it gave a {type(model).__name__}, not a torch module")
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                model.eval()(torch.zeros(2, *shape))
+    except Exception as error:
+        raise UserError(f"Cannot build {label_of(config)}: {first_line(error)}") from error
+    if config.get("checkpoint"):
+        _load_weights(model, Path(config["checkpoint"]))
+    return model.train()
+
+
+def _check_types(target: Callable[..., Any], options: dict[str, Any]) -> None:
+    hints = typing.get_type_hints(target.__init__ if inspect.isclass(target) else target)
+    for key in options.keys() & hints.keys():
+        hint = hints[key]
+        allowed = typing.get_args(hint) if isinstance(hint, types.UnionType) else [hint]
+        if type(options[key]) not in [typing.get_origin(kind) or kind for kind in allowed]:
+            name = getattr(hint, "__name__", hint)
+            raise UserError(f"model.{key} must be of type {name}, not {options[key]!r}.")
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        weights = dict(content.get("model", content.get("state_dict", content)))
+    except (OSError, RuntimeError, EOFError, AttributeError, KeyError, pickle.PickleError) as error:
+        raise UserError(
+            f"model.checkpoint={path} is not a readable file of weights. It must hold a "
+            "state_dict, alone or under `model`, and no other Python objects."
+        ) from error
+    for wrapper in ("module.", "_orig_mod."):  # what DDP and torch.compile add
+        nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, wrapper)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[-1].strip()[:200]
+        raise UserError(f"model.checkpoint={path} does not fit this model: {detail}") from error

@@ -1,0 +1,48 @@
+"""Every random stream comes from the seed and a position alone.
+
+So arms of one seed stay paired, the probe disturbs nothing, and a resume needs no saved state.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class Stream(IntEnum):
+    WEIGHTS = 1
+    ORDER = 2
+    AUGMENT = 3
+    MASKS = 4
+    PROBE = 5
+    SUBSET = 6
+    SPLIT = 7
+
+
+def derive(seed: int, stream: Stream, *position: int) -> int:
+    sequence = np.random.SeedSequence(seed, spawn_key=(stream, *position))
+    return int(sequence.generate_state(1)[0])
+
+
+def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators, which other people's layers and transforms draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is too slow for every step
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, and afterwards put torch's back for the masks."""
+    with torch.random.fork_rng(devices=[]):
+        seed_all(seed)
+        yield

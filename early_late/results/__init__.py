@@ -1,0 +1,1 @@
+"""Statistics, tables, figures and the report. They read only what is on disk."""

@@ -1,0 +1,64 @@
+"""report.html: one file that needs no network and no neighbours."""
+
+import base64
+from html import escape
+
+from early_late.results.collect import Results, spell
+from early_late.results.tables import Table
+
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 64rem; margin: 2rem auto;
+       padding: 0 1rem; overflow-wrap: break-word; }
+img { max-width: 100%; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
+th, td { padding: .25rem .6rem; text-align: right; border-bottom: 1px solid #ddd; }
+th:first-child, td:first-child { text-align: left; }
+.caption { color: #555; font-size: 13px; }
+.verdict { border-left: 4px solid #0072B2; padding-left: 1rem; }
+"""
+
+
+def render_page(
+    results: Results, tables: dict[str, Table], figures: dict[str, bytes], verdict: list[str]
+) -> str:
+    title = escape(f"{results.study.get('name', 'Runs').capitalize()}: {results.title}")
+    parts = [f"<h1>{title}</h1>"]
+    if verdict:
+        parts += [
+            '<div class="verdict">',
+            *(f"<p>{escape(line)}</p>" for line in verdict),
+            "</div>",
+        ]
+    for heading in dict.fromkeys([*tables, *figures]):
+        parts.append(f"<h2>{heading}</h2>")
+        if heading in figures:
+            source = f"data:image/png;base64,{base64.b64encode(figures[heading]).decode()}"
+            parts.append(f'<img alt="{heading}" src="{source}">')
+        if heading in tables:
+            parts.append(_table(tables[heading]))
+    if results.problems:
+        items = (f"<li>{escape(problem)}</li>" for problem in results.problems)
+        parts += ["<h2>Runs that did not finish</h2><ul>", *items, "</ul>"]
+    settings = {key: value for arm in results.arms for key, value in arm.settings.items()}
+    shared = [
+        [key, spell(value)]
+        for key, value in settings.items()
+        if key not in (*results.varying, "schedule.name") and value is not None
+    ]
+    table = _table(Table(["Key", "Value"], shared, ""))
+    parts.append(f"<details><summary>Settings that all runs share</summary>{table}</details>")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{STYLE}</style><body>\n" + "\n".join(parts) + "\n</html>\n"
+    )
+
+
+def _table(table: Table) -> str:
+    def line(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    rows = "\n".join([line(table.header, "th"), *(line(row, "td") for row in table.rows)])
+    caption = f'<p class="caption">{escape(table.caption)}</p>'
+    return f'<div class="scroll"><table>{rows}</table></div>{caption}'

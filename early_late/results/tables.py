@@ -1,0 +1,154 @@
+"""The table of runs, and the table of arms in each of its formats."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from early_late.files import write_text
+from early_late.results.collect import Arm, Results, spell
+from early_late.results.statistics import Difference, holm
+from early_late.runs.folder import METRICS
+
+LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": "$<$", ">": "$>$", "±": r"$\pm$", "Δ": r"$\Delta$", "[": "{[}", "]": "{]}"},
+}
+
+
+@dataclass
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    caption: str
+
+    def only(self, columns: list[str]) -> "Table":
+        kept = [index for index, name in enumerate(self.header) if name in columns]
+        lines = [[line[index] for index in kept] for line in (self.header, *self.rows)]
+        return Table(lines[0], lines[1:], self.caption)
+
+    def markdown(self) -> str:
+        def line(cells: list[str]) -> str:
+            return (
+                "| " + " | ".join(re.sub(r"([\\|*`<]|\](?=\())", r"\\\1", c) for c in cells) + " |"
+            )
+
+        rule = "|---|" + "--:|" * (len(self.header) - 1)
+        return "\n".join([line(self.header), rule, *map(line, self.rows), "", self.caption, ""])
+
+    def latex(self) -> str:
+        def line(cells: list[str]) -> str:
+            return " & ".join(cell.translate(str.maketrans(LATEX)) for cell in cells) + r" \\"
+
+        start = r"\begin{tabular}{l" + "r" * (len(self.header) - 1) + "}"
+        body = [r"\toprule", line(self.header), r"\midrule", *map(line, self.rows), r"\bottomrule"]
+        return "\n".join([f"% {self.caption}", start, *body, r"\end{tabular}", ""])
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    def as_text(value: Any) -> Any:  # a spreadsheet would run these as formulas
+        return (
+            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+        )
+
+    write_text(path, table.astype(object).map(as_text).to_csv(index=False, lineterminator="\n"))
+
+
+def run_table(results: Results) -> pd.DataFrame:
+    others = [key for key in results.varying if key != "schedule.cutoff_epoch"]
+    return pd.DataFrame(
+        {
+            "schedule": arm.schedule,
+            "cutoff_epoch": arm.settings.get("schedule.cutoff_epoch"),
+            "seed": seed,
+            **{key: arm.settings.get(key) for key in others},
+            **{key: run.summary.get(key) for key in ("status", *METRICS, "best_test_accuracy")},
+            "evaluate_on": arm.settings["dataset.evaluate_on"],
+            "run": run.folder.path.name,
+        }
+        for arm in results.arms
+        for seed, run in arm.by_seed.items()
+    )
+
+
+def arm_table(results: Results) -> Table:
+    arms, metric = results.arms, results.metric
+    gains = [arm.minus(arm.baseline, metric) for arm in arms]
+    other = (
+        ("Best", "best_test_accuracy") if metric == "test_accuracy" else ("Final", "test_accuracy")
+    )
+    columns = {
+        "Arm": [arm.name for arm in arms],
+        "n": [_count(arm, gain) for arm, gain in zip(arms, gains, strict=True)],
+        "Diverged": [_diverged(arm) for arm in arms],
+        "Accuracy": [_number(arm.mean(metric).mean, ".2f") for arm in arms],
+        "±": [_number(arm.mean(metric).margin, ".2f") for arm in arms],
+        "Δ from none": [f"{gain}" if gain.n else "" for gain in gains],
+        "Holm p": [_p_value(p) for p in holm([gain.p for gain in gains])],
+        other[0]: [_number(arm.mean(other[1]).mean, ".2f") for arm in arms],
+        "Train loss": [_number(arm.mean("train_loss").mean, ".4f") for arm in arms],
+        "Δ train loss": [
+            f"{loss:+.4f}" if (loss := arm.minus(arm.baseline, "train_loss")).n else ""
+            for arm in arms
+        ],
+    }
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    epoch = "final" if metric == "test_accuracy" else "best"
+    caption = (
+        f"{results.held_out.capitalize()} accuracy (%) at the {epoch} epoch, mean over n seeds. "
+        "Differences are paired by seed. Intervals are 95%, over seeds only: they leave out the "
+        "held-out set's own sampling error."
+    )
+    return Table(list(filled), [list(row) for row in zip(*filled.values(), strict=True)], caption)
+
+
+def tuning_table(results: Results) -> Table | None:
+    """What each arm chose on validation data, and how the chosen settings compare."""
+    if not results.picks:
+        return None
+    key = results.study["tune_key"]
+    chosen = [_arm_of(pick["settings"], results) for pick in results.picks]
+    plain = next((arm for arm in chosen if arm and arm.schedule == "none"), None)
+    rows = []
+    for pick, arm in zip(results.picks, chosen, strict=True):
+        if arm is not None:
+            scores = [
+                _number(s or math.nan, ".2f") or "diverged" for _, s in pick["validation_accuracy"]
+            ]
+            gain = arm.minus(None if arm is plain else plain or arm.baseline, results.metric)
+            rows.append([arm.name, *scores, f"{gain}" if gain.n else ""])
+    values = [spell(value) for value, _ in results.picks[0]["validation_accuracy"]]
+    caption = (
+        f"Validation accuracy (%) by {key}, on other seeds. Δ is in {results.held_out} accuracy, "
+        "with each arm at the value that it chose."
+    )
+    return Table(["Chosen", *values, "Δ from none"], rows, caption)
+
+
+def _arm_of(settings: dict[str, Any], results: Results) -> Arm | None:
+    wanted = {"schedule.name" if k == "schedule" else k: v for k, v in settings.items()}
+    for arm in results.arms:
+        if all(arm.settings.get(k, v) == v for k, v in wanted.items() if v is not None):
+            return arm
+    return None
+
+
+def _count(arm: Arm, gain: Difference) -> str:
+    done = len(arm.finished)
+    return f"{done} ({gain.n} paired)" if arm.baseline and gain.n < done else str(done)
+
+
+def _diverged(arm: Arm) -> str:
+    return str(sum(run.status == "diverged" for run in arm.by_seed.values()) or "")
+
+
+def _number(value: float, spec: str) -> str:
+    return "" if math.isnan(value) else format(value, spec)
+
+
+def _p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else _number(p, ".3f")

@@ -1,0 +1,93 @@
+"""What the user sees: rich on a terminal, plain lines when piped."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Table
+
+from early_late.runs.folder import Row
+
+# Paths and column names are the user's text, not markup.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(text, style=style, soft_wrap=True)
+
+
+def progress_bar() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        disable=console.quiet or not console.is_terminal,
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=120,
+    )
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    if console.is_terminal:
+        console.print(table)
+    else:  # a pipe has no width to fit
+        Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+
+
+def epoch_line(row: Row, epochs: int, held_out: str) -> str:
+    return (
+        f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  rate {row['dropout_rate']:.3f}  "
+        f"train {row['train_accuracy']:.2f}% loss {row['train_loss']:.4f}  "
+        f"{held_out} {row['test_accuracy']:.2f}% loss {row['test_loss']:.4f}"
+    )
+
+
+def show_metrics(metrics: Row, held_out: str) -> None:
+    rows = [
+        [name, f"{metrics[f'{key}_accuracy']:.2f}%", f"{metrics[f'{key}_loss']:.4f}"]
+        for name, key in (("train", "train"), (held_out, "test"))
+    ]
+    if "best_test_accuracy" in metrics:
+        rows.append([f"{held_out}, best epoch", f"{metrics['best_test_accuracy']:.2f}%", ""])
+    show_table(["Dropout off", "Accuracy", "Loss"], rows)
+
+
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def show_location(folder: Path) -> None:
+    # scripts/run.sh activates nothing, so the environment's tensorboard may not be on the PATH.
+    beside = Path(sys.executable).with_name("tensorboard")
+    on_path = shutil.which("tensorboard") == str(beside) or not beside.exists()
+    tensorboard = "tensorboard" if on_path else short(beside)
+    say(f"Results:     {short(folder)}")
+    say(f"TensorBoard: {shlex.join([tensorboard, '--logdir', short(folder)])}")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

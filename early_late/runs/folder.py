@@ -1,0 +1,155 @@
+"""The files of one run, apart from its checkpoint and its TensorBoard events."""
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from early_late.config.schema import Config
+from early_late.errors import UserError
+from early_late.files import make_folder, read_json, write_json, write_text
+from early_late.runs.identity import Identity, differences
+
+FORMAT_VERSION = 1
+FINAL = ("finished", "diverged")  # never trained again
+METRICS = ("train_loss", "train_accuracy", "test_loss", "test_accuracy")
+COLUMNS = {
+    "epochs.csv": ("epoch", "dropout_rate", "lr", *METRICS),
+    "gradients.csv": (
+        *("step", "dropout_rate", "gde", "gdv", "gradient_norm", "distance", "gde_masks_off"),
+    ),
+}
+Row = dict[str, float]
+
+
+def check_version(content: Any, path: Path) -> None:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by early-late: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {version}, and this early-late reads up to "
+            f"{FORMAT_VERSION}. Upgrade early-late to open it."
+        )
+
+
+@contextmanager
+def locked(folder: Path, wait_seconds: float = 3) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a killed run leaves none behind."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=wait_seconds)
+    except Timeout:
+        raise UserError(
+            f"Another process is writing to {folder}. Wait for it to end, or stop it."
+        ) from None
+    try:
+        for leftover in folder.glob(".*.partial"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    def description(self) -> dict[str, Any]:
+        """The `identity` and the model's `label`; empty if no run lives here."""
+        return self._read("identity.json")
+
+    def summary(self) -> dict[str, Any]:
+        return self._read("summary.json") or {"status": "missing"}
+
+    def is_final(self) -> bool:
+        return self.summary()["status"] in FINAL
+
+    def is_busy(self) -> bool:
+        try:
+            with FileLock(self.path / ".lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def check_free_for(self, identity: Identity) -> bool:
+        """Refuse a folder that holds anything else. Returns whether it is this run's already."""
+        there = self.description().get("identity")
+        if there is None:
+            ours = ("config.yaml", "summary.json", "checkpoint.pt", "sweep.json", *COLUMNS)
+            for name in filter(lambda name: (self.path / name).exists(), ours):
+                raise UserError(
+                    f"{self.path} holds a {name} that is not this run's. Choose another output_dir."
+                )
+        elif there != identity:
+            raise UserError(
+                f"{self.path} holds a run that differs in {differences(there, identity)}.\n"
+                "Choose another output_dir, or leave it out to get a new folder."
+            )
+        return there is not None
+
+    def claim(self, identity: Identity, label: str, config: Config) -> None:
+        if self.check_free_for(identity):
+            return
+        make_folder(self.path)
+        with locked(self.path):
+            self.check_free_for(identity)
+            self._write("identity.json", {"label": label, "identity": identity})
+            self.write_config(config)
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", text)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self._write("summary.json", summary)
+
+    def write_rows(self, name: str, rows: list[Row]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, COLUMNS[name], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        write_text(self.path / name, text.getvalue())
+
+    def read_rows(self, name: str) -> list[Row]:
+        path = self.path / name
+        if not path.exists():
+            return []
+        try:
+            with path.open(newline="") as file:
+                return [{k: float(row[k]) for k in COLUMNS[name]} for row in csv.DictReader(file)]
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{path} is damaged. Restore it, or delete it.") from error
+
+    def note(self, *lines: str) -> None:
+        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+    def mark_failed(self, reason: str, details: str = "") -> None:
+        self.note(details or reason)
+        self.write_summary(self.summary() | {"status": "failed", "error": reason})
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        if not path.is_file():
+            return {}
+        content = read_json(path)
+        check_version(content, path)
+        return content
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.path / name, {"format_version": FORMAT_VERSION} | content)

@@ -1,0 +1,1 @@
+"""Planning runs that answer a question: a study, or a diagnosis."""

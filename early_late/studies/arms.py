@@ -1,0 +1,137 @@
+"""An arm is one setting, run with many seeds. This module makes arms and gives their runs folders."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from early_late.config.compose import Composer, flatten
+from early_late.config.overrides import MAX_RUNS, make_override
+from early_late.config.schema import CommandConfig
+from early_late.errors import UserError
+from early_late.files import make_folder, output_path, read_json, write_json
+from early_late.runs.folder import FORMAT_VERSION, RunFolder, check_version
+from early_late.runs.identity import (
+    Identity,
+    differences,
+    digest,
+    folder_name,
+    run_name,
+    varying_keys,
+    without,
+)
+from early_late.training.prepare import prepare
+from early_late.training.run import Run
+
+FRESH_SEEDS = 1000  # added to the first seed, where choosing and confirming must not share any
+
+
+@dataclass
+class Arm:
+    settings: dict[str, Any]  # what sets it apart from the user's command
+    run: Run
+
+    def runs(self, first: int, count: int, probed: int = 0) -> list[Run]:
+        """One run a seed, of which the first `probed` have the gradient probe."""
+        return [self.run.with_seed(first + index, index < probed) for index in range(count)]
+
+
+class Recipe:
+    """The user's command, from which all arms of a study are made."""
+
+    def __init__(self, composer: Composer, config: CommandConfig) -> None:
+        self.composer, self.config = composer, config
+        plain = replace(config, schedule=replace(config.schedule, name="none"))
+        self.base = prepare(plain, composer.typed_keys)
+
+    def arm(self, settings: dict[str, Any]) -> Arm:
+        # Arms must last equally long, even where a default depends on the size of the set.
+        pinned = {"epochs": self.base.epochs, "batch_size": self.base.batch_size}
+        overrides = [make_override(key, value) for key, value in (pinned | settings).items()]
+        return Arm(settings, prepare(self.composer.config(overrides), settings))
+
+    def refuse_typed(self, keys: set[str], reason: str) -> None:
+        for key in sorted(keys & self.composer.typed_keys):
+            raise UserError(f"{key} cannot be overridden here: {reason}")
+
+
+@dataclass
+class StudyFolder:
+    """The folder of a sweep or a diagnosis. sweep.json says what it holds."""
+
+    path: Path
+    identity: Identity
+
+    @classmethod
+    def of(cls, recipe: Recipe, name: str, question: dict[str, Any]) -> "StudyFolder":
+        config = recipe.config
+        treatment = {"schedule": asdict(config.schedule), "dropout": asdict(config.dropout)}
+        identity = without(recipe.base.identity, "gde.") | flatten(treatment | question)
+        del identity["schedule.name"]
+        default = folder_name(name, recipe.base.label, config.dataset.name, digest(identity))
+        folder = cls(output_path(config.output_dir, default), identity)
+        folder.check()
+        return folder
+
+    def check(self) -> None:
+        manifest = self.path / "sweep.json"
+        if manifest.is_file():
+            there = read_json(manifest)
+            check_version(there, manifest)
+            if there["identity"] != self.identity:
+                raise UserError(
+                    f"{self.path} holds a sweep that differs in "
+                    f"{differences(there['identity'], self.identity)}.\n"
+                    "Choose another output_dir, or leave it out to get a new folder."
+                )
+        for name in ("identity.json", "results.csv", "report.html"):
+            if (self.path / name).exists() and not manifest.is_file():
+                raise UserError(
+                    f"{self.path} holds other results ({name}). Choose another output_dir."
+                )
+
+    def claim(self, study: dict[str, Any]) -> None:
+        """Call this with the folder's lock held."""
+        self.check()
+        if not (self.path / "sweep.json").exists():
+            self.describe(study, [], [])
+
+    def create(self) -> Path:
+        make_folder(self.path)
+        return self.path
+
+    def describe(self, study: dict[str, Any], runs: list[Run], picks: list[dict]) -> None:
+        content = {"format_version": FORMAT_VERSION, "study": study, "picks": picks}
+        names = [run.folder.path.name for run in runs]
+        write_json(self.path / "sweep.json", content | {"runs": names, "identity": self.identity})
+
+
+def place(runs: list[Run], parent: Path) -> list[Run]:
+    """Give each run its folder under `parent`, and return the distinct ones."""
+    if len(runs) > MAX_RUNS:
+        raise UserError(f"{len(runs):,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds.")
+    varying = varying_keys(run.identity for run in runs)
+    # The readable part of a name depends on what else is run; the hash at its end does not.
+    known = {path.name.rpartition("-")[2]: path for path in parent.glob("*-seed*-*")}
+    distinct = {}
+    for run in runs:
+        key = digest(run.identity)
+        run.folder = RunFolder(known.get(key, parent / run_name(run.label, run.identity, varying)))
+        distinct[key] = run
+    return list(distinct.values())
+
+
+def mean_accuracy(runs: list[Run], metric: str = "test_accuracy") -> float | None:
+    """None if any run diverged: such a setting is never chosen."""
+    values = [run.folder.summary()[metric] for run in runs]
+    return None if None in values else fmean(values)
+
+
+def require_done(runs: list[Run]) -> None:
+    failed = [run for run in runs if not run.folder.is_final()]
+    if failed:
+        folder = failed[0].folder
+        raise UserError(
+            f"{len(failed)} runs failed, such as: {folder.summary().get('error', 'unknown')}\n"
+            f"See {folder.log}. The same command retries them."
+        )

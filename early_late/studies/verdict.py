@@ -1,0 +1,62 @@
+"""What a diagnosis concludes from its measurements, in data and in words."""
+
+from dataclasses import dataclass
+
+from early_late.results.statistics import Difference
+
+
+@dataclass
+class Findings:
+    standard_on_validation: Difference  # against no dropout, as are the next two
+    gain: Difference | None  # of the chosen dropout, on test data; None if it diverged
+    lr_gain: Difference | None  # of the better other learning rate
+    over_lr: Difference | None  # the chosen dropout against that learning rate
+    over_standard: Difference | None  # and against standard dropout, unless the model underfits
+
+
+def regime_of(standard: Difference) -> str:
+    """The paper's definition: a model overfits if standard dropout helps it."""
+    if standard.is_gain:
+        return "overfitting"
+    return "underfitting" if standard.high < 0 else "unclear"
+
+
+def claims_gain(findings: Findings) -> bool:
+    """One test, of one choice, on seeds and examples that had no part in choosing it."""
+    return findings.gain is not None and findings.gain.is_gain
+
+
+def lr_does_as_well(findings: Findings) -> bool:
+    if findings.lr_gain is None or findings.gain is None or findings.over_lr is None:
+        return findings.lr_gain is not None and findings.lr_gain.is_gain
+    something_helps = findings.gain.is_gain or findings.lr_gain.is_gain
+    return something_helps and findings.lr_gain.mean > 0 and not findings.over_lr.is_gain
+
+
+def sentences(findings: Findings, choice: str, other_lr: float | None) -> list[str]:
+    standard, gain = findings.standard_on_validation, findings.gain
+    opening = {
+        "overfitting": "The model overfits",
+        "underfitting": "The model underfits",
+        "unclear": "The regime is unclear",
+    }[regime_of(standard)]
+    text = [f"{opening}: standard dropout changes validation accuracy by {standard} points."]
+    if gain is None:
+        text.append(f"No measurable gain: {choice} diverged.")
+    elif gain.is_gain:
+        text.append(f"On test data and {gain.n} fresh seeds, {choice} gains {gain} points.")
+    else:
+        text.append(
+            f"No measurable gain: on test data and {gain.n} fresh seeds, {choice} gives {gain} "
+            f"points. The smallest gain that this could have shown is {gain.margin:.2f}."
+        )
+    if findings.over_standard:
+        text.append(f"Against standard dropout, it gives {findings.over_standard}.")
+    if findings.lr_gain:
+        alone = f"optimizer.lr={other_lr:g} without dropout gives {findings.lr_gain}"
+        text.append(
+            f"A learning rate alone does as well: {alone}. Tune that first."
+            if lr_does_as_well(findings)
+            else f"The better of the other learning rates tried, {alone}."
+        )
+    return [*text, "Brackets are 95% intervals over seeds and held-out examples together."]

@@ -1,0 +1,56 @@
+"""Loss and accuracy with dropout off and no augmentation, so that arms compare."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from early_late.data.splits import Split
+from early_late.randomness import Stream, generator
+from early_late.runs.folder import Row
+from early_late.training.feed import Feed
+from early_late.training.stack import Stack
+
+
+def evaluate(stack: Stack, feed: Feed) -> list[tuple[Row, np.ndarray]]:
+    """For each member: its metrics, and which held-out examples it got right."""
+    train, held_out, dataset = feed.data.train, feed.data.held_out, feed.run.config.dataset
+    chosen = np.arange(len(train))
+    if (dataset.train_eval_size or len(train)) < len(train):
+        shuffled = generator(dataset.split_seed, Stream.SUBSET).permutation(chosen)
+        chosen = np.sort(shuffled[: max(dataset.train_eval_size or 0, feed.world.size)])
+    stack.start_evaluation()
+    train_losses, train_correct = score(stack, feed, train, chosen)
+    losses, correct = score(stack, feed, held_out, np.arange(len(held_out)))
+    return [
+        (
+            {
+                "train_loss": float(train_losses[member].mean(dtype=np.float64)),
+                "train_accuracy": 100 * int(train_correct[member].sum()) / len(chosen),
+                "test_loss": float(losses[member].mean(dtype=np.float64)),
+                "test_accuracy": 100 * int(correct[member].sum()) / len(held_out),
+            },
+            correct[member],
+        )
+        for member in range(len(stack.models))
+    ]
+
+
+@torch.no_grad()
+def score(
+    stack: Stack, feed: Feed, split: Split, indices: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Losses and hits as (member, example). Ranks fill separate columns, so each counts once."""
+    world = feed.world
+    chunks = feed.chunks(indices, max(feed.piece_size, 512 if feed.run.stackable else 0))
+    results = torch.zeros(2, len(stack.models), len(indices), device=world.device)
+    start = 0
+    for (inputs, labels), chunk in zip(feed.plain(split, chunks), chunks, strict=True):
+        logits = stack.predict(inputs)
+        columns = results[:, :, start + world.rank : start + len(chunk) : world.size]
+        columns[0] = functional.cross_entropy(
+            logits, labels.expand(len(logits), -1), reduction="none"
+        )
+        columns[1] = logits.max(1).indices == labels  # argmax is ten times slower on this layout
+        start += len(chunk)
+    losses, hits = world.sum(results).cpu().numpy()
+    return losses, hits > 0

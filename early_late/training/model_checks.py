@@ -1,0 +1,112 @@
+"""Try the model before training: does it fit the data, and does the schedule reach it?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from early_late.config.schema import Config
+from early_late.data.load import Data
+from early_late.dropout.sites import Site
+from early_late.errors import UserError, first_line
+from early_late.models.build import label_of
+from early_late.randomness import seeded
+from early_late.training.mlp_stack import can_stack
+from early_late.training.model_setup import called_layers, logits_of, set_up_model
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    stackable: bool
+    notes: list[str]
+
+
+def check_model(config: Config, data: Data) -> ModelFacts:
+    label, shape, classes = label_of(config.model), data.train.shape, len(data.train.classes)
+    # Two samples, which BatchNorm needs, unless training itself will get only one.
+    samples = min(2, (config.batch_size or 2) // config.accumulation_steps)
+    inputs = torch.zeros(samples, *shape)
+    try:
+        model, sites = set_up_model(config, data.train)
+        with torch.no_grad(), _RefuseFixedDropout(label):
+            output_shape = tuple(logits_of(model(inputs)).shape)
+    except UserError:
+        raise
+    except Exception as error:  # other people's code may raise anything
+        raise UserError(
+            f"{label} fails on a batch of shape {tuple(inputs.shape)}: {first_line(error)}"
+        ) from error
+    if output_shape != (samples, classes):
+        raise UserError(
+            f"{label} gives outputs of shape {output_shape}, and {(samples, classes)} are needed: "
+            "one logit a class. A `num_classes` argument gets the number from the dataset."
+        )
+    parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    if not parameters:
+        raise UserError(f"{label} has no parameters to train.")
+    notes = [f"{label}: {parameters:,} parameters."]
+    if sites:
+        notes += _describe_sites(config, model, sites, inputs)
+    return ModelFacts(can_stack(config, model), notes)
+
+
+def _describe_sites(
+    config: Config, model: nn.Module, sites: list[Site], inputs: torch.Tensor
+) -> list[str]:
+    kind = config.dropout.kind
+    layers = called_layers(model, tuple(inputs.shape[1:]))
+    off, on = (_random_states(model, sites, rate, inputs, layers[-2:-1]) for rate in (0.0, 0.5))
+    # LayerDrop draws its number at any rate, so drawing tells nothing about it.
+    if off == on and all(site.attribute != "layerdrop" for site in sites):
+        raise UserError(
+            f"{label_of(config.model)} never uses its {kind} layers ({sites[0].name}) in training, "
+            "so nothing would be dropped. Call them in forward(), or use schedule=none."
+        )
+    notes = [f"Scheduled as {kind}: {', '.join(site.name for site in sites)}."]
+    if kind == "dropout" and len(on) > 1 and off[:-1] == on[:-1]:
+        notes.append("That is only the head's dropout, which the paper never uses.")
+    if config.dropout.rate == 0:
+        notes.append("With dropout.rate=0, nothing is dropped.")
+    return notes
+
+
+def _random_states(
+    model: nn.Module, sites: list[Site], rate: float, inputs: torch.Tensor, at: list[nn.Module]
+) -> list[bytes]:
+    """The generator's state on entering the given layers, and at the end of a training pass."""
+    states = []
+
+    def record(*_: Any) -> None:
+        states.append(torch.get_rng_state().numpy().tobytes())
+
+    for site in sites:
+        site.set_rate(rate)
+    hooks = [layer.register_forward_pre_hook(record) for layer in at]
+    with torch.no_grad(), seeded(0):
+        model(inputs)
+        record()
+    for hook in hooks:
+        hook.remove()
+    return states
+
+
+class _RefuseFixedDropout(TorchFunctionMode):
+    """With all known rates at zero, any dropout that still runs has a rate we cannot reach."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self.label = label
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "dropout" in getattr(func, "__name__", "") and kwargs.get("training") and kwargs["p"]:
+            raise UserError(
+                f"{self.label} calls F.{func.__name__} with a rate of {kwargs['p']} that no "
+                "schedule can reach. Use a torch.nn.Dropout layer there."
+            )
+        return func(*args, **kwargs)

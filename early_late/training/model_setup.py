@@ -1,0 +1,75 @@
+"""A run's model, with every drop rate at zero and the scheduled ones in hand."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from early_late.config.schema import Config
+from early_late.data.splits import Split
+from early_late.dropout.dilution import WEIGHT_LAYERS
+from early_late.dropout.layers import Dropout
+from early_late.dropout.sites import Site, find_sites, select_sites
+from early_late.errors import UserError
+from early_late.models.build import build_model
+
+
+def set_up_model(config: Config, examples: Split) -> tuple[nn.Module, list[Site]]:
+    dropout = config.dropout
+    kind = "dropout" if config.schedule.name == "none" else dropout.kind
+    model = build_model(config.model, examples.shape, len(examples.classes), kind, config.seed)
+    for site in find_sites(model):
+        site.set_rate(0.0)
+    if config.schedule.name == "none":
+        return model, []
+    called = called_layers(model, examples.shape) if kind == "drop_connect" else []
+    try:
+        sites = select_sites(model, kind, dropout.include, dropout.exclude, *called[-1:])
+    except ValueError as error:
+        raise UserError(f"{error}\nOr choose another dropout.kind, or schedule=none.") from error
+    if config.compile:
+        _make_compilable(model, sites)
+    return model, sites
+
+
+def logits_of(output: Any) -> Tensor:
+    """Transformers and Inception models wrap their logits."""
+    return getattr(output, "logits", output)
+
+
+def called_layers(model: nn.Module, shape: tuple[int, ...]) -> list[nn.Module]:
+    """The linear and convolution layers, in the order in which a forward pass calls them."""
+    called: list[nn.Module] = []
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, _: called.append(layer))
+        for layer in model.modules()
+        if isinstance(layer, WEIGHT_LAYERS)
+    ]
+    training = model.training
+    with torch.no_grad():
+        model.eval()(torch.zeros(2, *shape))
+    model.train(training)
+    for hook in hooks:
+        hook.remove()
+    return called
+
+
+def _make_compilable(model: nn.Module, sites: list[Site]) -> None:
+    """Swap in our layer, whose rate torch.compile reads afresh instead of recompiling."""
+    swaps: dict[nn.Module, Dropout] = {}
+    for site in sites:
+        if isinstance(site.owner, Dropout):
+            continue
+        per_sample = site.kind == "stochastic_depth" and site.attribute != "layerdrop"
+        if type(site.owner) is not nn.Dropout and not per_sample:
+            raise UserError(
+                f"compile=true would recompile for every new rate of {site.name}. "
+                f"Add dropout.exclude=[{site.name}], or use compile=false."
+            )
+        swaps[site.owner] = Dropout(per_sample=per_sample)
+        site.owner, site.attribute = swaps[site.owner], "p"
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in swaps:
+            model.set_submodule(name, swaps[module])
+        if getattr(module, "attn_drop", None) in swaps:
+            vars(module)["fused_attn"] = False  # timm's fused attention takes the rate as a float

@@ -1,0 +1,160 @@
+"""A run's results as they come in, and its files."""
+
+import math
+import platform
+from functools import cache
+from importlib.metadata import version
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from early_late.runs.board import Board
+from early_late.runs.checkpoint import save_checkpoint
+from early_late.runs.console import epoch_line
+from early_late.runs.folder import METRICS, Row
+from early_late.runs.identity import digest
+from early_late.training.optimizer import OptimizerState
+from early_late.training.run import Run
+from early_late.training.world import World
+
+RATE_POINTS = 60  # of the live rate in TensorBoard, and as many again before the cutoff
+
+
+class Record:
+    """Every rank keeps the rows. Only rank 0 writes."""
+
+    def __init__(self, run: Run, checkpoint: dict[str, Any], world: World) -> None:
+        self.run, self.world = run, world
+        self.status = "running"
+        self.epochs: list[Row] = checkpoint.get("epochs", [])
+        self.gradients: list[Row] = checkpoint.get("gradients", [])
+        self.correct: torch.Tensor | None = checkpoint.get("correct")
+        self.seconds: float = checkpoint.get("seconds", 0.0)
+        self.probe_seconds: float = checkpoint.get("probe_seconds", 0.0)
+        cutoff, last = run.schedule.cutoff_step or 0, run.total_steps - 1
+        marks = [
+            *np.linspace(0, last, RATE_POINTS),
+            *np.linspace(0, cutoff, RATE_POINTS),
+            cutoff - 1,
+        ]
+        self._rate_steps = sorted(
+            {round(step) for step in marks if 0 <= step <= last}, reverse=True
+        )
+        self._board: Board | None = None
+        if world.rank == 0:
+            self._open(checkpoint.get("step", 0))
+
+    def needs_evaluation(self, step: int) -> bool:
+        done = self.epochs and self.run.steps(self.epochs[-1]["epoch"]) == step
+        return self.run.evaluates_at(step) and not done
+
+    def needs_probe(self, step: int) -> bool:
+        done = self.gradients and self.gradients[-1]["step"] == step
+        return step in self.run.probe_steps and not done
+
+    def add_epoch(self, step: int, metrics: Row, correct: np.ndarray) -> None:
+        run = self.run
+        row = {
+            "epoch": step // run.steps_per_epoch,
+            "dropout_rate": fmean(map(run.schedule.at, range(step - run.steps_per_epoch, step))),
+            "lr": run.lr_at(step - 1),
+        } | metrics
+        self.epochs.append(row)
+        self.correct = torch.from_numpy(correct.copy())
+        if self._board:
+            run.folder.note(epoch_line(row, run.epochs, run.config.dataset.evaluate_on))
+        self._show(step, row)
+
+    def add_gradients(self, row: Row) -> None:
+        self.gradients.append(row)
+        self._show(int(row["step"]), row)
+
+    def outcome(self, step: int) -> str:
+        latest = self.epochs[-1] if self.epochs else {}
+        if not all(map(math.isfinite, latest.values())):
+            return "diverged"
+        return "finished" if step == self.run.total_steps else "running"
+
+    def save(self, step: int, model: nn.Module, optimizer: OptimizerState, status: str) -> None:
+        self.status = status
+        if self.world.rank:
+            return
+        folder = self.run.folder
+        # Copies, or a member's views would bring the whole stack into the file.
+        checkpoint = {
+            "identity": digest(self.run.identity),
+            "step": step,
+            "model": _copied(model.state_dict()),
+            "optimizer": {name: _copied(slots) for name, slots in optimizer.items()},
+            "epochs": self.epochs,
+            "gradients": self.gradients,
+            "correct": self.correct,
+            "seconds": self.seconds,
+            "probe_seconds": self.probe_seconds,
+        }
+        # The summary comes last: a run that it calls finished has all its files.
+        save_checkpoint(folder.checkpoint, checkpoint)
+        folder.write_rows("epochs.csv", self.epochs)
+        folder.write_rows("gradients.csv", self.gradients)
+        folder.write_summary(self._summary(step))
+
+    def _open(self, step: int) -> None:
+        run = self.run
+        run.folder.write_config(run.config)
+        run.folder.write_summary(self._summary(step))
+        run.folder.note(*([f"Resumed at step {step}."] if step else run.notes))
+        self._board = Board(run.folder.path, run.identity, run.config.dataset.evaluate_on)
+        for row in self.epochs:
+            self._board.add(run.steps(row["epoch"]), row)
+        for row in self.gradients:
+            self._board.add(int(row["step"]), row)
+        self._show(step, {})
+
+    def _show(self, step: int, row: Row) -> None:
+        if not self._board:
+            return
+        while self._rate_steps and self._rate_steps[-1] <= step:
+            at = self._rate_steps.pop()
+            self._board.add(
+                at, {"live_rate": self.run.schedule.at(at), "live_lr": self.run.lr_at(at)}
+            )
+        self._board.add(step, row)
+        self._board.flush()
+
+    def _summary(self, step: int) -> dict[str, Any]:
+        run, device = self.run, self.world.device
+        metrics: dict[str, float | None] = dict.fromkeys([*METRICS, "best_test_accuracy"])
+        if self.status == "finished":
+            metrics |= {name: self.epochs[-1][name] for name in METRICS}
+            metrics["best_test_accuracy"] = max(row["test_accuracy"] for row in self.epochs)
+        return {
+            "status": self.status,
+            **metrics,
+            "evaluate_on": run.config.dataset.evaluate_on,
+            "train_eval_size": run.config.dataset.train_eval_size,
+            "gde_reference_size": run.config.gde.reference_size,
+            "step": step,
+            "total_steps": run.total_steps,
+            "seconds": round(self.seconds, 3),
+            "probe_seconds": round(self.probe_seconds, 3),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "threads": torch.get_num_threads(),
+            "processes": self.world.size,
+            "versions": _versions(),
+        }
+
+
+def _copied(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
+        for name, value in tensors.items()
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("early-late", "torch", "torchvision", "timm", "numpy")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
