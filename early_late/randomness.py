@@ -3,6 +3,7 @@
 So arms of one seed stay paired, the probe disturbs nothing, and a resume needs no saved state.
 """
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,8 +24,9 @@ class Stream(IntEnum):
 
 
 def derive(seed: int, stream: Stream, *position: int) -> int:
-    sequence = np.random.SeedSequence(seed, spawn_key=(stream, *position))
-    return int(sequence.generate_state(1)[0])
+    # Called at every step, where a hash is far cheaper than a SeedSequence.
+    key = ",".join(str(int(number)) for number in (seed, stream, *position))
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest())
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

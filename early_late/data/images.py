@@ -99,7 +99,7 @@ class FileSplit(Split):
 
 @dataclass
 class _Decoder(Dataset):
-    """Makes a whole batch from its request, so the result is the same with any number of workers."""
+    """Makes a whole batch from its request, so the number of workers changes nothing."""
 
     split: FileSplit
     augment: AugmentConfig

@@ -42,8 +42,9 @@ def load_table(config: DatasetConfig) -> Source:
     table = table.apply(_cleaned, config=config)
     complete = table.dropna()
     if len(complete) < 4:
+        worst = table.isna().sum().idxmax()
         raise UserError(
-            f"Only {len(complete)} of {len(table):,} rows are complete; {table.isna().sum().idxmax()!r} "
+            f"Only {len(complete)} of {len(table):,} rows are complete; {worst!r} "
             "has most gaps. Choose other columns with dataset.features=[...]."
         )
     _check_target(complete[target])

@@ -30,11 +30,12 @@ class SchedulerCallback:
         self, model: nn.Module, step: int, steps_per_epoch: float, total_steps: float
     ) -> None:
         """Either length may be infinite, where the trainer cannot know it."""
-        options = {"total_steps": int(total_steps) if 0 < total_steps < math.inf else None}
-        options |= self._options
+        known = 0 < total_steps < math.inf
+        options: dict[str, Any] = {"total_steps": int(total_steps) if known else None}
+        options.update(self._options)
         if self._cutoff_epoch is not None:
             if math.isinf(steps_per_epoch):
                 raise ValueError("The data has no length, so no epochs. Give cutoff_step instead.")
             options["cutoff_step"] = round(self._cutoff_epoch * steps_per_epoch)
-        self.scheduler = DropoutScheduler(model, **options)  # type: ignore[arg-type]
+        self.scheduler = DropoutScheduler(model, **options)
         self.scheduler.set_step(step)

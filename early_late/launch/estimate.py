@@ -11,8 +11,8 @@ from early_late.launch.jobs import group_runs
 from early_late.launch.settings import Launcher
 from early_late.runs.console import duration, say, short
 from early_late.runs.identity import TREATMENT, digest, without
+from early_late.training.cpu import cpu_settings
 from early_late.training.feed import Feed
-from early_late.training.job import cpu_settings
 from early_late.training.loop import Trainer
 from early_late.training.run import Run
 from early_late.training.world import World, pick_device

@@ -1,4 +1,4 @@
-"""The paper's architectures and their micro versions, from timm, with dropout where the paper has it.
+"""The paper's architectures and their micro versions, from timm, with the paper's dropout places.
 
 The trainer sets every rate. Building with a drop path above 0 only makes timm create the layers.
 """

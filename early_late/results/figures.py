@@ -187,7 +187,7 @@ def _draw_curves(results: Results, file: str, x: str, panels: dict[str, str]) ->
     figure = Figure(figsize=(9.5, height), layout="constrained")
     grid = figure.subplots(rows, 3).flatten()
     banded = len(curves) <= 4  # more bands would hide each other
-    for (arm, table), colour in zip(curves.items(), _colours(list(curves)), strict=True):
+    for table, colour in zip(curves.values(), _colours(list(curves)), strict=True):
         groups = table.groupby(x)
         means, margins = (
             groups.mean(),

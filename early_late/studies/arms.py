@@ -1,4 +1,4 @@
-"""An arm is one setting, run with many seeds. This module makes arms and gives their runs folders."""
+"""An arm is one setting, run with many seeds. Here arms are made, and their runs get folders."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path

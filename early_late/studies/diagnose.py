@@ -120,7 +120,7 @@ class Diagnosis:
         self.folder.describe(study, final, [])
         self._train(final, "Confirming on the test split")
         pairs = ((chosen, none), (other_lr, none), (chosen, other_lr), (chosen, always))
-        gain, lr_gain, over_lr, over_standard = (self._compare(*pair, True) for pair in pairs)
+        gain, lr_gain, over_lr, over_standard = (self._compare(a, b, True) for a, b in pairs)
         findings = verdict.Findings(standard, gain, lr_gain, over_lr, over_standard)
         conclusion = self._conclude(findings, chosen, other_lr)
         write_json(self.folder.path / "verdict.json", conclusion)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from early_late.runs.console import say, show_metrics
+from early_late.training.cpu import cpu_settings
 from early_late.training.evaluation import evaluate
-from early_late.training.job import cpu_settings
 from early_late.training.restore import restore
 
 

@@ -28,7 +28,8 @@ def prune(paths: list[Path], overrides: list[str], output_dir: str | None, draws
     if len(paths) > MAX_RUNS or not 1 <= draws <= MAX_DRAWS:
         raise UserError(f"prune takes up to {MAX_RUNS} runs, and draws from 1 to {MAX_DRAWS:,}.")
     same_names = len({path.name for path in paths}) < len(paths)
-    curves, identities = [], []
+    curves: list[pd.DataFrame] = []
+    identities = []
     for path in paths:
         trainer = restore(path, overrides)
         run = trainer.runs[0]

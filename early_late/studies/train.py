@@ -69,9 +69,7 @@ def train(composer: Composer) -> int:
         return 0
     summary = run.folder.summary()
     if summary["status"] == "diverged":
-        say(
-            f"The run diverged: by step {summary['step']} its loss was not finite. Lower optimizer.lr."
-        )
+        say(f"The run diverged: no finite loss at step {summary['step']}. Lower optimizer.lr.")
     else:
         show_metrics(summary, run.config.dataset.evaluate_on)
     show_location(run.folder.path)

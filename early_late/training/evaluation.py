@@ -11,23 +11,33 @@ from early_late.training.feed import Feed
 from early_late.training.stack import Stack
 
 
-def evaluate(stack: Stack, feed: Feed) -> list[tuple[Row, np.ndarray]]:
-    """For each member: its metrics, and which held-out examples it got right."""
+def evaluation_chunks(feed: Feed) -> list[tuple[Split, list[np.ndarray]]]:
+    """The training examples to measure, and the held-out ones, in batches."""
     train, held_out, dataset = feed.data.train, feed.data.held_out, feed.run.config.dataset
     chosen = np.arange(len(train))
-    if (dataset.train_eval_size or len(train)) < len(train):
+    if dataset.train_eval_size:
         shuffled = generator(dataset.split_seed, Stream.SUBSET).permutation(chosen)
-        chosen = np.sort(shuffled[: max(dataset.train_eval_size or 0, feed.world.size)])
+        chosen = np.sort(shuffled[: max(dataset.train_eval_size, feed.world.size)])
+    size = max(feed.piece_size, 512 if feed.run.stackable else 0)
+    return [
+        (train, feed.chunks(chosen, size)),
+        (held_out, feed.chunks(np.arange(len(held_out)), size)),
+    ]
+
+
+def evaluate(stack: Stack, feed: Feed) -> list[tuple[Row, np.ndarray]]:
+    """For each member: its metrics, and which held-out examples it got right."""
     stack.start_evaluation()
-    train_losses, train_correct = score(stack, feed, train, chosen)
-    losses, correct = score(stack, feed, held_out, np.arange(len(held_out)))
+    (train_losses, train_correct), (losses, correct) = (
+        _score(stack, feed, *part) for part in evaluation_chunks(feed)
+    )
     return [
         (
             {
                 "train_loss": float(train_losses[member].mean(dtype=np.float64)),
-                "train_accuracy": 100 * int(train_correct[member].sum()) / len(chosen),
+                "train_accuracy": 100 * int(train_correct[member].sum()) / train_correct.shape[1],
                 "test_loss": float(losses[member].mean(dtype=np.float64)),
-                "test_accuracy": 100 * int(correct[member].sum()) / len(held_out),
+                "test_accuracy": 100 * int(correct[member].sum()) / correct.shape[1],
             },
             correct[member],
         )
@@ -36,13 +46,12 @@ def evaluate(stack: Stack, feed: Feed) -> list[tuple[Row, np.ndarray]]:
 
 
 @torch.no_grad()
-def score(
-    stack: Stack, feed: Feed, split: Split, indices: np.ndarray
+def _score(
+    stack: Stack, feed: Feed, split: Split, chunks: list[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Losses and hits as (member, example). Ranks fill separate columns, so each counts once."""
     world = feed.world
-    chunks = feed.chunks(indices, max(feed.piece_size, 512 if feed.run.stackable else 0))
-    results = torch.zeros(2, len(stack.models), len(indices), device=world.device)
+    results = torch.zeros(2, len(stack.models), sum(map(len, chunks)), device=world.device)
     start = 0
     for (inputs, labels), chunk in zip(feed.plain(split, chunks), chunks, strict=True):
         logits = stack.predict(inputs)

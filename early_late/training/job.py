@@ -6,20 +6,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import torch
-
 from early_late.data.load import load_data
 from early_late.errors import Stopped, UserError, first_line
 from early_late.runs.checkpoint import load_checkpoint
 from early_late.runs.folder import locked
 from early_late.runs.identity import differences, digest
+from early_late.training.cpu import cpu_settings
+from early_late.training.evaluation import evaluation_chunks
 from early_late.training.feed import Feed
 from early_late.training.loop import Trainer, Watcher
+from early_late.training.mlp_stack import stacking_is_exact
+from early_late.training.model_setup import set_up_model
 from early_late.training.prepare import hashes_of
 from early_late.training.record import Record
 from early_late.training.run import Run
 from early_late.training.signals import StopRequest
 from early_late.training.world import World
+
+Member = tuple[Run, dict[str, Any]]  # with its checkpoint, which is empty for a new run
 
 
 def train_runs(
@@ -30,7 +34,7 @@ def train_runs(
     threads: int | None = None,
     wait_seconds: float = 3,
 ) -> None:
-    """Train one run, or a stack, in claimed folders. Raises the first failure after the rest is done."""
+    """Train a run or a stack in claimed folders. The first failure is raised at the end."""
 
     def check_stop() -> None:
         if world.any(bool(stop)):
@@ -50,29 +54,29 @@ def train_runs(
             members = [run for run, _ in group]
             with _noting_failure(members, world, failures):
                 feed = Feed(members[0], load_data(members[0].config.dataset), world, check_stop)
-                trainer = Trainer(members, feed)
-                for member, (_, checkpoint) in enumerate(group):
-                    if checkpoint:
-                        trainer.restore(member, checkpoint)
-                trainer.train([Record(run, saved, world) for run, saved in group], watch)
+                for stack in _split(group, feed):
+                    _train(stack, feed, watch)
     if failures:
         raise failures[0]
 
 
-@contextmanager
-def cpu_settings(run: Run, world: World, threads: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    # A second thread slows a stack down, and would make its rounding depend on its members.
-    stacked = run.stackable and world.size == 1
-    torch.set_num_threads(1 if stacked else run.config.threads or threads or before)
-    # The moments of dead units decay into denormals, on which some CPUs crawl.
-    torch.set_flush_denormal(stacked)
-    torch.backends.cudnn.deterministic = True
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-        torch.set_num_threads(before)
+def _split(group: list[Member], feed: Feed) -> list[list[Member]]:
+    """The group as one stack, or one by one where stacking would change a bit of any result."""
+    if len(group) == 1 or feed.world.device.type != "cpu":
+        return [group]
+    config = feed.run.config
+    sizes = {len(chunk) for _, chunks in evaluation_chunks(feed) for chunk in chunks}
+    model, _ = set_up_model(config, feed.data.train)
+    exact = stacking_is_exact(model, config, len(group), {feed.run.batch_size, *sizes})
+    return [group] if exact else [[member] for member in group]
+
+
+def _train(group: list[Member], feed: Feed, watch: Watcher) -> None:
+    trainer = Trainer([run for run, _ in group], feed)
+    for member, (_, checkpoint) in enumerate(group):
+        if checkpoint:
+            trainer.restore(member, checkpoint)
+    trainer.train([Record(run, checkpoint, feed.world) for run, checkpoint in group], watch)
 
 
 def _resume_point(run: Run) -> dict[str, Any] | None:

@@ -1,9 +1,11 @@
 """Several MLPs in one set of batched matrix products, with the backward pass written out.
 
-A small model's step is mostly overhead, which the members now share. Every operation works on
-each member's numbers separately, so a member's result does not depend on who else is there.
+A small model's step is mostly overhead, which the members share. No operation mixes their numbers.
 Activations are (member, unit, sample), which keeps the long axis innermost.
 """
+
+import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +13,9 @@ from torch import Tensor, nn
 from early_late.config.schema import Config
 from early_late.dropout.layers import random_levels, threshold_and_scale
 from early_late.models.small import MLP
-from early_late.training.optimizer import Optimizer, OptimizerState, decayed_names
+from early_late.training.optimizer import Optimizer, OptimizerState
 
 MAX_PARAMETERS = 500_000  # larger models spend their time in the products, and want more threads
-MAX_MEMBERS = 12
 VECTOR = 64  # the optimizer rounds the values past its last whole vector differently
 
 
@@ -30,29 +31,65 @@ def can_stack(config: Config, model: nn.Module) -> bool:
     )
 
 
+def stacking_is_exact(model: nn.Module, config: Config, count: int, sizes: set[int]) -> bool:
+    """Whether `count` members get the same bits as a model alone, at these batch sizes.
+
+    CPU libraries choose their kernels by shape and alignment, and for some odd shapes that changes
+    the rounding. They never look at the values, so one trial settles it.
+    """
+    assert isinstance(model, MLP)
+    device, rng = torch.device("cpu"), torch.Generator().manual_seed(0)
+    alone, together = (
+        MLPStack([copy.deepcopy(model) for _ in range(members)], config, device)
+        for members in (1, count)
+    )
+    for size in sizes:
+        inputs = torch.randn(size, alone.weights[0].shape[2], generator=rng)
+        targets = torch.randint(model.head.out_features, (size,), generator=rng)
+        outputs = []
+        for stack in (alone, together):
+            stack.backward(inputs, targets, 1.0, True)
+            logits = stack.predict(inputs)
+            gradients = [*stack.weight_gradients, *stack.bias_gradients]
+            outputs.append([logits, logits.log_softmax(1), *gradients])
+        if not all((one == many).all() for one, many in zip(*outputs, strict=True)):
+            return False
+    return True
+
+
 class MLPStack:
     def __init__(self, models: list[nn.Module], config: Config, device: torch.device) -> None:
         self.models = [model.to(device) for model in models]
         self.device, self.smoothing = device, config.label_smoothing
-        self.shapes = {name: p.shape for name, p in models[0].named_parameters()}
-        storages, values, gradients = {}, [], []
-        for name, shape in self.shapes.items():
-            size = len(models) * shape.numel()
-            storage = storages[name] = torch.zeros(size + -size % VECTOR, device=device)
-            storage.grad = torch.zeros_like(storage)
-            values.append(self._stacked(storage, name))
-            gradients.append(self._stacked(storage.grad, name))
+        # One tall product for the first layer pays where oneDNN runs it (see cpu.py). Other
+        # libraries gain little, and more often round it differently from a lone member's.
+        self.merge_products = torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        # All weights lie in one flat tensor and all biases in another: two tensors to update.
+        self.places: dict[str, tuple[str, slice, torch.Size]] = {}
+        ends = {"weight": 0, "bias": 0}
+        for name, parameter in models[0].named_parameters():
+            group, size = name.rpartition(".")[2], len(models) * parameter.numel()
+            self.places[name] = group, slice(ends[group], ends[group] + size), parameter.shape
+            ends[group] += size + -size % VECTOR
+        flat = {group: torch.zeros(end, device=device) for group, end in ends.items()}
+        values, gradients = [], []
+        for tensor in flat.values():
+            tensor.grad = torch.zeros_like(tensor)
+        for name, (group, *_) in self.places.items():
+            values.append(self._stacked(flat[group], name))
+            gradients.append(self._stacked(cast(Tensor, flat[group].grad), name))
             for model, view in zip(models, values[-1], strict=True):
                 parameter = model.get_parameter(name)
                 parameter.data = view.copy_(parameter.data)
         self.weights, self.biases = values[::2], [bias[:, :, None] for bias in values[1::2]]
         self.weight_gradients, self.bias_gradients = gradients[::2], gradients[1::2]
-        self.optimizer = Optimizer(storages, decayed_names(models[0]), config.optimizer)
+        self.optimizer = Optimizer(flat, {"weight"}, config.optimizer)
+        self.scratch: dict[tuple[int, int, int], Tensor] = {}
         self.set_rates([0.0] * len(models))
 
-    def _stacked(self, storage: Tensor, name: str) -> Tensor:
-        shape = (len(self.models), *self.shapes[name])
-        return storage[: len(self.models) * self.shapes[name].numel()].view(shape)
+    def _stacked(self, flat: Tensor, name: str) -> Tensor:
+        _, span, shape = self.places[name]
+        return flat[span].view(len(self.models), *shape)
 
     def set_rates(self, rates: list[float]) -> None:
         # Masks go only over the span of members that drop. Inside it, a rate of 0 multiplies by 1.
@@ -64,41 +101,64 @@ class MLPStack:
                 ..., None, None
             ]
 
-    def _activations(self, inputs: Tensor, dropping: slice | None) -> list[Tensor]:
-        """The input of every layer, and the logits."""
-        values = [inputs.flatten(1).T.expand(len(self.models), -1, -1)]
-        for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
-            hidden = torch.baddbmm(bias, weight, values[-1]).relu_()
-            if dropping:
-                # The same numbers as the Dropout layer draws, shared by all members.
-                levels = random_levels((len(inputs), hidden.shape[1]), self.device)
-                levels = levels.T.contiguous().float()
-                part = hidden[dropping]
-                mask = torch.ge(levels, self.thresholds, out=torch.empty_like(part))
-                part.mul_(mask.mul_(self.scales))
-            values.append(hidden)
-        return [*values, torch.baddbmm(self.biases[-1], self.weights[-1], values[-1])]
+    def _scratch(self, slot: int, units: int, samples: int) -> Tensor:
+        """Reused memory: tensors of this size would be mapped and zeroed anew at every step."""
+        key = slot, units, samples
+        if key not in self.scratch:
+            self.scratch[key] = torch.empty(len(self.models), units, samples, device=self.device)
+        return self.scratch[key]
+
+    def _activations(self, rows: Tensor, training: bool) -> list[Tensor]:
+        """The output of every layer. Outside training only the last is valid: they take turns."""
+        outputs: list[Tensor] = []
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            output = self._scratch(layer if training else layer % 2, weight.shape[1], len(rows))
+            if layer == 0:
+                self._times_shared(weight, rows.T, output)
+            else:
+                outputs[-1].relu_()
+                if training and self.dropping:
+                    self._drop(outputs[-1][self.dropping])
+                torch.bmm(weight, outputs[-1], out=output)
+            outputs.append(output.add_(bias))
+        return outputs
+
+    def _drop(self, hidden: Tensor) -> None:
+        # The same numbers as the Dropout layer draws, shared by all members.
+        levels = random_levels((hidden.shape[2], hidden.shape[1]), self.device)
+        levels = levels.T.to(torch.float32, memory_format=torch.contiguous_format)
+        mask = torch.ge(levels, self.thresholds, out=torch.empty_like(hidden))
+        hidden.mul_(mask.mul_(self.scales))
+
+    def _times_shared(self, stacked: Tensor, shared: Tensor, out: Tensor) -> None:
+        if self.merge_products:
+            torch.mm(stacked.flatten(0, 1), shared, out=out.flatten(0, 1))
+        else:
+            torch.bmm(stacked, shared.expand(len(stacked), -1, -1), out=out)
 
     def backward(self, inputs: Tensor, targets: Tensor, weight: float, last: bool) -> None:
-        *values, logits = self._activations(inputs, self.dropping)
-        classes = logits.shape[1]
+        rows = inputs.flatten(1)
+        *hidden, logits = self._activations(rows, training=True)
         if targets.ndim == 1:
             wanted = torch.zeros_like(logits[0]).scatter_(0, targets[None], 1.0)
         else:
             wanted = targets.T
         if self.smoothing:
-            wanted = wanted * (1 - self.smoothing) + self.smoothing / classes
+            wanted = wanted * (1 - self.smoothing) + self.smoothing / len(wanted)
         # The gradient of the mean cross-entropy by the logits, then by each layer's output.
-        error = logits.softmax(1).sub_(wanted).div_(len(inputs))
-        for layer in reversed(range(len(values))):
-            torch.bmm(error, values[layer].mT, out=self.weight_gradients[layer])
+        error = logits.softmax(1).sub_(wanted).div_(len(rows))
+        for layer in range(len(hidden), 0, -1):
+            below = hidden.pop()
+            torch.bmm(error, below.mT, out=self.weight_gradients[layer])
             torch.sum(error, 2, out=self.bias_gradients[layer])
-            if layer:
-                error = torch.bmm(self.weights[layer].mT, error)
-                # Nothing flows through a zero, whether ReLU or the mask made it.
-                error = torch.ops.aten.threshold_backward.default(error, values[layer], 0)
-                if self.dropping:
-                    error[self.dropping].mul_(self.scales)
+            spare = self._scratch(-1 - layer % 2, *below.shape[1:])
+            error = torch.bmm(self.weights[layer].mT, error, out=spare)
+            # Nothing flows through a zero, whether ReLU or the mask made it.
+            torch.ops.aten.threshold_backward.grad_input(error, below, 0, grad_input=error)
+            if self.dropping:
+                error[self.dropping].mul_(self.scales)
+        self._times_shared(error, rows, self.weight_gradients[0])
+        torch.sum(error, 2, out=self.bias_gradients[0])
 
     def update(self, lr: float) -> None:
         self.optimizer.step(lr)
@@ -107,13 +167,13 @@ class MLPStack:
         pass
 
     def predict(self, inputs: Tensor) -> Tensor:
-        return self._activations(inputs, None)[-1]
+        return self._activations(inputs.flatten(1), training=False)[-1]
 
     def optimizer_state(self, member: int) -> OptimizerState:
         return {
             name: {
                 slot: tensor if slot == "step" else self._stacked(tensor, name)[member]
-                for slot, tensor in slots.items()
+                for slot, tensor in self.optimizer.state[group].items()
             }
-            for name, slots in self.optimizer.state.items()
+            for name, (group, *_) in self.places.items()
         }

@@ -1,4 +1,4 @@
-"""From a config to a Run: fill in the defaults that depend on the data, and refuse what cannot work."""
+"""From a config to a Run: fill in what depends on the data, and refuse what cannot work."""
 
 import copy
 import hashlib
@@ -21,7 +21,7 @@ MAX_STEPS = 100_000_000
 
 
 def prepare(config: Config, typed_keys: Collection[str] = ()) -> Run:
-    """Defaults bend to fit short runs and small sets. Keys that the user typed are refused instead."""
+    """Defaults bend to fit short runs and small sets. What the user typed is refused instead."""
     config = copy.deepcopy(run_part(config))
     _make_paths_absolute(config)
     data = load_data(config.dataset)
@@ -42,7 +42,7 @@ def prepare(config: Config, typed_keys: Collection[str] = ()) -> Run:
         raise UserError(f"warmup_epochs={config.warmup_epochs:g} must be below epochs={epochs}.")
     if config.schedule.name not in ("none", "standard") and epochs * per_epoch < 3:
         raise UserError(
-            f"A run of {epochs * per_epoch} steps is too short for schedule={config.schedule.name}. "
+            f"{epochs * per_epoch} steps are too few for schedule={config.schedule.name}. "
             "Raise epochs, or lower batch_size."
         )
     if config.schedule.name in WITH_CUTOFF:
