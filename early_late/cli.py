@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until a command needs them, so --help is instant."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -53,7 +54,10 @@ COMMANDS = ("train", "sweep", "diagnose", "report", "evaluate", "prune")
 def main() -> NoReturn:
     # Files are written atomically, so until training takes over the signals, dying is safe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(100_000)  # importing torch sets off a great many needless collections
+    code = run(sys.argv[1:])
+    gc.freeze()  # and so does exiting
+    sys.exit(code)
 
 
 def run(arguments: list[str]) -> int:

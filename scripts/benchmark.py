@@ -138,7 +138,8 @@ def command(*arguments: str) -> tuple[float, float, list[dict]]:
                 peak = max(
                     peak, sum(p.memory_info().rss for p in [process, *process.children(True)])
                 )
-            time.sleep(0.2)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(1)
         seconds = time.perf_counter() - started
         if process.returncode:
             raise SystemExit(f"early-late {' '.join(arguments)} failed.")

@@ -62,7 +62,16 @@ RANGES: list[tuple[str, Callable[[float], bool], str]] = [
 ]
 
 FOLDER_KEYS = ("root", "image_size", "channels", "crop_fraction", "stream", "workers")
-TABLE_KEYS = ("path", "target", "features", "separator", "decimal", "skip_rows", "encoding")
+TABLE_KEYS = (
+    "path",
+    "target",
+    "features",
+    "categorical",
+    "separator",
+    "decimal",
+    "skip_rows",
+    "encoding",
+)
 
 
 def check(config: CommandConfig) -> None:

@@ -113,7 +113,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from error
 
 
@@ -131,7 +131,10 @@ def _explain(error: BaseException) -> str:
             f"{first_line(error)}: a comma makes a list of runs. For that, use `train -m`; "
             "for a decimal number, use a point."
         )
-    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    if "Config group override must be a string" in str(error):
+        return f"{first_line(error)}. For no dropout, write schedule=none."
+    behind = error.__cause__ or error.__context__
+    cause = behind if isinstance(behind, OmegaConfBaseException) else error
     key = getattr(cause, "full_key", None) or ""
     if isinstance(cause, MissingMandatoryValue):
         group = key.removesuffix(".name")

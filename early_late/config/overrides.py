@@ -15,7 +15,7 @@ PATH_KEYS = (
     *("hydra.sweep.dir", "hydra.run.dir"),
 )
 TEXT_KEYS = ("dataset.target", "dataset.separator", "dataset.decimal")
-TEXT_LIST_KEYS = ("dataset.features", "dropout.include", "dropout.exclude")
+TEXT_LIST_KEYS = ("dataset.features", "dataset.categorical", "dropout.include", "dropout.exclude")
 
 
 def key_of(override: str) -> str:

@@ -28,6 +28,7 @@ class DatasetConfig:
     path: str | None = None
     target: str | None = None
     features: list[str] | None = None  # null: all other columns
+    categorical: list[str] | None = None  # columns to one-hot although they hold numbers
     separator: str = ","
     decimal: str = "."
     skip_rows: int = 0

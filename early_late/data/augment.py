@@ -52,7 +52,7 @@ def mix(
     cut = config.cutmix and (not config.mixup or torch.rand(()) < 0.5)
     method, alpha = (v2.CutMix, config.cutmix) if cut else (v2.MixUp, config.mixup)
     images = inputs if inputs.ndim == 4 else inputs[:, :, None, None]  # a table's rows
-    mixed, weights = method(alpha=alpha, num_classes=classes)(images, labels)
+    mixed, weights = method(alpha=float(alpha), num_classes=classes)(images, labels)
     return mixed.view_as(inputs), weights
 
 

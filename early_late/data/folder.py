@@ -93,8 +93,9 @@ def _common_classes(folders: list[Path]) -> list[str]:
         )
     for folder, present in zip(folders, names, strict=True):
         for missing in sorted(set(classes) - present):
+            owner = next(f for f, there in zip(folders, names, strict=True) if missing in there)
             raise UserError(
-                f"The class {missing!r} is missing from {folder}. "
+                f"The class {missing!r} is in {owner} but not in {folder}. "
                 "Every split needs the same class folders, spelled alike."
             )
     return classes

@@ -18,8 +18,10 @@ MAX_ENCODED_VALUES = 1 << 29
 MAX_CATEGORIES = 1000
 # pandas' own list has "None", which is a real category more often than not.
 MISSING = ["", "NA", "N/A", "#N/A", "NaN", "NULL", "na", "n/a", "nan", "null", "?"]
-# A number with any separators, sign, currency or percent sign.
-LOOKS_NUMERIC = r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s?[%$€£)-]?"
+# A number with any separators, sign, currency, percent sign or short unit.
+LOOKS_NUMERIC = (
+    r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?(\s?[%$€£)-]|\s[^\W\d]{1,3})?"
+)
 LAYOUT_HINT = (
     "If those are not the columns, set dataset.separator (such as ';' or tab), "
     "or dataset.skip_rows for lines above the header."
@@ -39,7 +41,8 @@ def load_table(config: DatasetConfig) -> Source:
         raise UserError(f"dataset.features needs one column or more, other than {target!r}.")
 
     table = table.dropna(how="all")[[*features, target]]
-    table = table.apply(_cleaned, config=config)
+    as_text = [_column(table, name, "dataset.categorical") for name in config.categorical or []]
+    table = table.apply(lambda c: _text(c) if c.name in as_text else _cleaned(c, config))
     complete = table.dropna()
     if len(complete) < 4:
         worst = table.isna().sum().idxmax()
@@ -115,14 +118,19 @@ def _column(table: pd.DataFrame, name: str | None, key: str) -> str:
     raise UserError(f"{key}: {problem}. The columns are {listed}.\n{LAYOUT_HINT}")
 
 
+def _text(column: pd.Series) -> pd.Series:
+    """Without regard to letter case or stray spaces."""
+    text = column.astype("string").str.strip()
+    return text.mask(text.isin(MISSING)).str.normalize("NFC").str.casefold()
+
+
 def _cleaned(column: pd.Series, config: DatasetConfig) -> pd.Series:
-    """Numbers as floats; text without regard to letter case or stray spaces."""
+    """Floats, unless most of the column does not look like numbers."""
     if not is_numeric_dtype(column):
-        text = column.astype("string").str.strip()
-        text = text.mask(text.isin(MISSING))
+        text = _text(column)
         numeric = text.dropna().str.fullmatch(LOOKS_NUMERIC).astype(bool)
         if numeric.empty or numeric.mean() < 0.5:
-            return text.str.normalize("NFC").str.casefold()
+            return text
         # Where the decimal mark is a comma, a point may well separate thousands.
         spelled = text if config.decimal == "." else text.str.replace(".", "?")
         column = pd.to_numeric(spelled.str.replace(config.decimal, "."), errors="coerce")
@@ -130,7 +138,7 @@ def _cleaned(column: pd.Series, config: DatasetConfig) -> pd.Series:
             raise UserError(
                 f"The column {column.name!r} holds numbers, but {value!r} in data row {row + 1} is "
                 f"not one with dataset.decimal='{config.decimal}'.\nSet dataset.decimal, fix or "
-                "empty the cell, or leave the column out with dataset.features=[...]."
+                "empty the cell, or list the column in dataset.categorical=[...]."
             )
     column = column.astype(float)
     if (column.abs() > np.finfo(np.float32).max).any():

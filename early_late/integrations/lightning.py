@@ -27,4 +27,4 @@ def _steps_done(trainer: Trainer) -> int:
     if trainer.lightning_module.automatic_optimization:
         return trainer.global_step
     # Here global_step counts every optimizer's steps. This count is checkpointed too.
-    return trainer.fit_loop.epoch_loop.total_batch_idx + 1
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed

@@ -22,12 +22,12 @@ def run_job(config: DictConfig) -> None:
     """Failures go into files, not exceptions: a launcher would give up on the other jobs."""
     files = JobFiles(Path(config.folder), config.job)
     files.report_progress(0)
+    gc.set_threshold(100_000)  # as in cli.main
     # Imported here, because the launcher's own process imports this module too.
     from early_late.training.job import train_runs
     from early_late.training.signals import StopRequest
     from early_late.training.world import World, pick_device
 
-    gc.freeze()  # collections need not walk through torch's modules again and again
     job, error = files.read(), ""
     total = job.runs[0].total_steps
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import integrate
 
 from early_late.results.collect import Arm, Entry, Results
 from early_late.results.statistics import over_seeds
@@ -23,7 +22,7 @@ def curves_of(arm: Arm, file: str) -> pd.DataFrame:
 def early_area(steps: Sequence[float], values: Sequence[float], until: float) -> float:
     """The area under a curve from its first step to `until`."""
     grid = [*(step for step in steps if step < until), until]
-    return float(integrate.trapezoid(np.interp(grid, steps, values), grid))
+    return float(np.trapezoid(np.interp(grid, steps, values), grid))
 
 
 def crossover(steps: Sequence[float], excess: Sequence[float]) -> float | None:

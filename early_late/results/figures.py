@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from scipy import stats
 
 from early_late.files import replacing
 from early_late.results.collect import Arm, Results, spell
 from early_late.results.curves import curves_of
+from early_late.results.statistics import t_factor
 
 matplotlib.rcParams.update(
     {
@@ -59,6 +60,7 @@ def save_figure(figure: Figure, folder: Path, name: str) -> bytes:
     """Writes the PNG and the PDF, and returns the PNG."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=160)
+    figure.set_layout_engine("none")  # the PDF keeps this layout
     with replacing(folder / f"{name}.png") as file:
         file.write(png.getvalue())
     with replacing(folder / f"{name}.pdf") as file:
@@ -191,7 +193,7 @@ def _draw_curves(results: Results, file: str, x: str, panels: dict[str, str]) ->
         groups = table.groupby(x)
         means, margins = (
             groups.mean(),
-            groups.sem().mul(stats.t.ppf(0.975, groups.size() - 1), axis=0),
+            groups.sem().mul(t_factor(groups.size()), axis=0),
         )
         for axes, column in zip(grid, panels, strict=False):
             mean, margin = means[column], margins[column]
@@ -238,4 +240,4 @@ def _title(
     parts += [spread] * bool(spread and max(seeds) > 1)
     parts += ["held out: validation"] * (results.held_out == "validation")
     parts += [f"the first {MAX_ARMS} arms"] * (len(results.arms) > MAX_ARMS)
-    figure.suptitle("; ".join(parts), fontsize=9, wrap=True)
+    figure.suptitle(textwrap.fill("; ".join(parts), 125), fontsize=9)

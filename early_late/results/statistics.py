@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special  # scipy.stats wraps these, and takes a second to import
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Difference:
         spec = spec or "+.2f"
         interval = f" [{self.low:{spec}}, {self.high:{spec}}]" if self.n > 1 else ""
         return f"{self.mean:{spec}}{interval}"
+
+
+def t_factor(n: Any) -> Any:
+    """What turns the standard error of n values into the margin of a 95% interval."""
+    return special.stdtrit(n - 1, 0.975)
 
 
 def over_seeds(values: Sequence[float]) -> Difference:
@@ -71,6 +77,6 @@ def _squared_error(values: np.ndarray) -> float:
 
 def _from_error(mean: float, squared_error: float, n: int) -> Difference:
     error = math.sqrt(squared_error)
-    margin = float(stats.t.ppf(0.975, n - 1)) * error
-    p = float(2 * stats.t.sf(abs(mean) / error, n - 1)) if error else float(mean == 0)
+    margin = float(t_factor(n)) * error
+    p = float(2 * special.stdtr(n - 1, -abs(mean) / error)) if error else float(mean == 0)
     return Difference(mean, mean - margin, mean + margin, p, n)

@@ -40,7 +40,7 @@ class Trainer:
             self.stack = SoloStack(model, sites, config, world)
         self.records: list[Record] = []
         self._counted_until = self._saved_at = time.monotonic()
-        self._save_seconds = 0.0
+        self._save_seconds = 0.01 * len(runs)  # a guess, until the first save
 
     def restore(self, member: int, checkpoint: dict[str, Any]) -> None:
         self.step = checkpoint["step"]

@@ -35,7 +35,7 @@ def stacking_is_exact(model: nn.Module, config: Config, count: int, sizes: set[i
     """Whether `count` members get the same bits as a model alone, at these batch sizes.
 
     CPU libraries choose their kernels by shape and alignment, and for some odd shapes that changes
-    the rounding. They never look at the values, so one trial settles it.
+    the rounding. They never look at the values, so a trial on enough samples settles it.
     """
     assert isinstance(model, MLP)
     device, rng = torch.device("cpu"), torch.Generator().manual_seed(0)
@@ -43,7 +43,7 @@ def stacking_is_exact(model: nn.Module, config: Config, count: int, sizes: set[i
         MLPStack([copy.deepcopy(model) for _ in range(members)], config, device)
         for members in (1, count)
     )
-    for size in sizes:
+    for size in (size for size in sizes for _ in range(min(64, 1 + 1024 // size))):
         inputs = torch.randn(size, alone.weights[0].shape[2], generator=rng)
         targets = torch.randint(model.head.out_features, (size,), generator=rng)
         outputs = []

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from early_late import cli
+from early_late.data import load
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=25,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests already run side by side
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    load._loaded.clear()
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command in this process, checks its exit code, and returns what it printed."""
+
+    def command(*arguments, code=0):
+        capsys.readouterr()
+        actual = cli.run([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert actual == code, printed.out + printed.err
+        return printed.out + printed.err
+
+    return command
+
+
+@pytest.fixture
+def refused(capsys, tmp_path):
+    """Checks that a command is refused briefly, and before training. Returns the message."""
+
+    def command(*arguments):
+        before = set(tmp_path.rglob("summary.json"))
+        capsys.readouterr()
+        assert cli.run([str(argument) for argument in arguments]) == 1
+        message = capsys.readouterr().err
+        assert 1 <= len(message.splitlines()) <= 2, message
+        assert set(tmp_path.rglob("summary.json")) == before
+        return message
+
+    return command

@@ -1,0 +1,65 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from early_late.config.compose import Composer
+from early_late.data.load import load_data
+from early_late.studies.arms import place
+from early_late.training.feed import Feed
+from early_late.training.job import train_runs
+from early_late.training.loop import Trainer
+from early_late.training.prepare import prepare
+from early_late.training.signals import StopRequest
+from early_late.training.world import World
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "early_late"]
+TINY = ["dataset.train_size=512", "batch_size=64", "epochs=3", "gde.points=3", "gde.batches=2"]
+CPU = World(torch.device("cpu"))
+
+
+def prepared(*overrides):
+    return prepare(Composer(["device=cpu", *overrides]).config())
+
+
+def trainer_of(*runs, world=CPU):
+    return Trainer(list(runs), Feed(runs[0], load_data(runs[0].config.dataset), world))
+
+
+def train_in(folder, runs, watch=lambda *_: None, stop=None):
+    for run in place(runs, Path(folder).absolute()):
+        run.folder.claim(run.identity, run.label, run.config)
+    train_runs(runs, CPU, StopRequest() if stop is None else stop, watch)
+    return [run.folder.path for run in runs]
+
+
+def summary(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def weights(folder):
+    return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)["model"]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def assert_same_run(first, second):
+    assert_same_weights(first, second)
+    for name in ("epochs.csv", "gradients.csv"):
+        assert (Path(first) / name).read_text() == (Path(second) / name).read_text()
+
+
+def write_images(root, per_class=8, classes=("dark", "light"), size=20, suffix=".png"):
+    rng = np.random.default_rng(0)
+    for level, name in enumerate(classes):
+        folder = Path(root) / name
+        folder.mkdir(parents=True)
+        for index in range(per_class):
+            pixels = rng.integers(0, 100, (size, size + index, 3)) + 150 * level // len(classes)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}{suffix}")

@@ -1,0 +1,112 @@
+"""Schedules, our layer, and the other kinds of dilution."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from timm.layers import DropPath
+from torch import nn
+
+from early_late import DropoutScheduler
+from early_late.dropout.layers import Dropout
+from early_late.dropout.schedules import KINDS, SCHEDULES, SHAPES, Schedule
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "rates"),
+    [
+        ("none", "linear", [0, 0, 0, 0, 0]),
+        ("standard", "linear", [4, 4, 4, 4, 4]),
+        ("early", "linear", [4, 2, 0, 0, 0]),
+        ("early", "constant", [4, 4, 4, 0, 0]),
+        ("early", "cosine", [4, 3, 1, 0, 0]),
+        ("late", "linear", [0, 0, 0, 4, 4]),
+        ("increasing", "linear", [0, 1, 2, 3, 4]),
+        ("decreasing", "linear", [4, 3, 2, 1, 0]),
+    ],
+)
+def test_schedules_match_the_papers_definitions(name, shape, rates):
+    schedule = Schedule(name, 0.4, 3, 5, shape)
+    assert [10 * schedule.at(step) for step in range(5)] == pytest.approx(rates)
+
+
+@given(
+    st.sampled_from(SCHEDULES[1:]), st.sampled_from(SHAPES), st.integers(2, 50), st.integers(1, 50)
+)
+def test_every_schedule_reaches_its_rate_and_stays_within_it(name, shape, cutoff, rest):
+    schedule = Schedule(name, 0.3, cutoff, cutoff + rest, shape)
+    rates = [schedule.at(step) for step in range(cutoff + rest + 5)]
+    assert min(rates) >= 0
+    assert max(rates) == 0.3
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9])
+def test_masks_have_the_right_rate_and_scale(rate):
+    torch.manual_seed(0)
+    output = Dropout(rate)(torch.ones(1_000_003))
+    assert stats.binomtest(int((output == 0).sum()), len(output), rate).pvalue > 0.001
+    assert output.max().item() == pytest.approx(1 / (1 - rate), rel=1e-3)
+
+
+def test_masks_are_independent_within_a_word_and_between_calls():
+    torch.manual_seed(0)
+    layer, ones = Dropout(0.3), torch.ones(50_000, 8)
+    columns = torch.cat([layer(ones), layer(ones)], dim=1)
+    correlations = np.corrcoef(columns.T) - np.eye(16)
+    assert np.abs(correlations).max() < 4.5 / 50_000**0.5
+
+
+def test_rate_zero_costs_nothing_and_rate_one_gives_zeros():
+    values, state = torch.ones(100), torch.get_rng_state()
+    assert Dropout(0)(values) is values
+    assert Dropout(0.5).eval()(values) is values
+    assert torch.equal(state, torch.get_rng_state())
+    assert Dropout(1)(values).tolist() == [0] * 100
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.dropout = nn.Linear(4, 4), Dropout()
+        self.drop_path, self.head = DropPath(0.1), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(x + self.drop_path(self.dropout(self.hidden(x))))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_averaged_over_masks_a_linear_model_gives_its_evaluation_output(kind):
+    torch.manual_seed(0)
+    model, inputs = Residual(), torch.randn(1, 4)
+    model.drop_path.drop_prob = 0.0
+    keys = list(model.state_dict())
+    DropoutScheduler(model, "standard", 0.4, kind=kind)
+    with torch.no_grad():
+        draws = torch.cat([model(inputs) for _ in range(3000)])
+        expected = model.eval()(inputs)
+    assert (draws.std(0) > 0.01).all()
+    assert ((draws.mean(0) - expected).abs() < 4 * draws.std(0) / 3000**0.5).all()
+    assert list(model.state_dict()) == keys
+
+
+def test_drop_connect_drops_single_hidden_weights_and_spares_the_head():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 50, 3), nn.Flatten(), nn.Linear(50, 200), nn.Linear(200, 2))
+    scheduler = DropoutScheduler(model, "standard", 0.25, kind="drop_connect")
+    model(torch.randn(8, 4, 3, 3)).square().sum().backward()
+    dropped = [(model[i].weight.grad == 0).float().mean().item() for i in (0, 2, 3)]
+    assert dropped == pytest.approx([0.25, 0.25, 0], abs=0.03)
+    assert scheduler.layers == ["0.weight", "2.weight"]
+    assert isinstance(model[0].weight, nn.Parameter)
+
+
+def test_drop_connect_reaches_weights_that_attention_reads_directly():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 32, dropout=0), nn.Linear(32, 2))
+    DropoutScheduler(model, "standard", 0.5, kind="drop_connect")
+    model(torch.randn(5, 3, 32)).square().sum().backward()
+    attention = model[0].self_attn
+    for weight in (attention.in_proj_weight, attention.out_proj.weight):
+        assert (weight.grad == 0).float().mean().item() == pytest.approx(0.5, abs=0.06)

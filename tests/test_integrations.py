@@ -1,0 +1,100 @@
+"""The callbacks, in the real trainers. The models note the rate that each forward pass met."""
+
+import lightning
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from early_late.integrations import lightning as for_lightning
+from early_late.integrations import transformers as for_transformers
+
+SCHEDULE = {"schedule": "early", "rate": 0.5, "cutoff_epoch": 2}
+# Five batches an epoch, accumulated in twos: three steps an epoch, and a cutoff at step 6.
+EXPECTED = [0.5, 0.5, 0.4, 0.4, 0.3, 0.2, 0.2, 0.1, 0.1, 0, 0, 0, 0, 0, 0]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.linear, self.seen = nn.Dropout(0.9), nn.Linear(3, 1), []
+
+    def forward(self, x):
+        self.seen.append(self.dropout.p)
+        return {"loss": self.linear(self.dropout(x)).square().mean()}
+
+
+class Automatic(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def training_step(self, batch):
+        return self.net(batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class TwoOptimizers(Automatic):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.net(batch)["loss"])
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([parameter], 0.1) for parameter in self.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("module", "accumulate", "cutoff", "expected"),
+    [
+        (Automatic, 2, {"cutoff_epoch": 2}, EXPECTED),
+        (TwoOptimizers, 1, {"cutoff_step": 11}, [0.5 - step / 20 for step in range(11)] + [0] * 4),
+    ],
+)
+def test_lightning_across_a_resume(module, accumulate, cutoff, expected):
+    seen = []
+    for checkpoint in (None, "first.ckpt"):
+        model = module()
+        trainer = lightning.Trainer(
+            max_epochs=3,
+            limit_train_batches=5,
+            accumulate_grad_batches=accumulate,
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            callbacks=[
+                for_lightning.DropoutCallback("early", 0.5, **cutoff),
+                lightning.pytorch.callbacks.LambdaCallback(
+                    on_train_epoch_end=lambda t, _: setattr(t, "should_stop", t.current_epoch == 0)
+                ),
+            ],
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(5, 3)), ckpt_path=checkpoint)
+        trainer.save_checkpoint("first.ckpt")
+        seen.append(model.net.seen)
+    assert seen == [pytest.approx(expected[:5]), pytest.approx(expected[5:])]
+
+
+def test_transformers_across_a_resume():
+    arguments = transformers.TrainingArguments(
+        "out",
+        num_train_epochs=3,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        save_steps=4,
+        report_to=[],
+        use_cpu=True,
+    )
+    for checkpoint, expected in ((None, EXPECTED), ("out/checkpoint-4", EXPECTED[7:])):
+        model, callback = Net(), for_transformers.DropoutCallback(**SCHEDULE)
+        data = [{"x": torch.ones(3)}] * 5
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train(
+            checkpoint
+        )
+        assert model.seen == pytest.approx(expected)

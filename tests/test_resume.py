@@ -1,0 +1,195 @@
+"""Stopping, resuming, identity, and the run folder's format."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import (
+    COMMAND,
+    ROOT,
+    TINY,
+    assert_same_run,
+    prepared,
+    summary,
+    train_in,
+    weights,
+    write_images,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from early_late.errors import Stopped, UserError
+from early_late.runs.folder import locked
+from early_late.training.signals import StopRequest
+
+FIXTURE = ROOT / "tests/fixtures/format_1"
+STREAMED = ["dataset=folder", "dataset.root=images", "dataset.cache=cache", "dataset.stream=true"]
+
+
+class StopAfter(StopRequest):
+    """Asks to stop at the nth time that the trainer looks: in a step, an evaluation or a probe."""
+
+    def __init__(self, looks):
+        super().__init__()
+        self.looks = looks
+
+    def __bool__(self):
+        self.looks -= 1
+        return self.looks < 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        TINY,
+        [
+            *TINY,
+            "model=cnn",
+            "optimizer=sgd_momentum",
+            "dropout.kind=drop_connect",
+            "augment.erase=0.5",
+        ],
+        [
+            *STREAMED,
+            *TINY[2:],
+            "model=resnet_micro",
+            "batch_size=4",
+            "augment.crop=true",
+            "augment.mixup=1",
+        ],
+    ],
+)
+def test_a_run_stopped_again_and_again_ends_the_same(options):
+    write_images("images")
+    run = prepared(*options, "schedule.cutoff_epoch=1.5")
+    [whole] = train_in("whole", [run])
+    for looks in range(1, 1000, 7):
+        try:
+            [resumed] = train_in("resumed", [run], stop=StopAfter(looks))
+            break
+        except Stopped:
+            assert summary(run.folder.path)["status"] == "interrupted"
+    assert looks > 15
+    assert_same_run(whole, resumed)
+    steps = [event.step for event in EventAccumulator(str(resumed)).Reload().Scalars("loss/train")]
+    assert steps == [run.steps(epoch) for epoch in (1, 2, 3)]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch):
+    run = prepared(*TINY)
+    [whole] = train_in("whole", [run])
+    with pytest.raises(Stopped):
+        train_in("full", [run], stop=StopAfter(20))
+    saved = run.folder.checkpoint.read_bytes()
+
+    def no_space(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+        train_in("full", [run], watch=lambda *_: patch.setattr(os, "fsync", no_space))
+    assert run.folder.checkpoint.read_bytes() == saved
+    assert_same_run(whole, *train_in("full", [run]))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_quietly_also_with_loader_workers(number):
+    write_images("images")
+    command = [*COMMAND, "train", *STREAMED, "epochs=100000", "gde.enabled=false", "output_dir=out"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    while not Path("out/checkpoint.pt").exists() and process.poll() is None:
+        time.sleep(0.05)
+    os.killpg(process.pid, number)
+    errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, len(errors.splitlines())) == (128 + number, 1), errors
+    assert summary("out")["status"] == "interrupted"
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
+
+
+def test_a_sweep_killed_at_random_moments_ends_the_same():
+    script = [sys.executable, ROOT / "scripts/kill_sweep.py", "--kills", "3", "--seed", "0"]
+    result = subprocess.run(script, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_identity_ignores_what_does_not_decide_the_result():
+    none = prepared(*TINY, "schedule=none").identity
+    unused = ["dropout.rate=0.5", "schedule.cutoff_epoch=1", "threads=7", "dataset.cache=elsewhere"]
+    assert prepared(*TINY, "schedule=none", *unused).identity == none
+    for change in ("seed=1", "optimizer.lr=0.1", "model.width=8", "dataset.evaluate_on=validation"):
+        assert prepared(*TINY, "schedule=none", change).identity != none
+
+
+def test_a_folder_is_never_taken_over(run, refused):
+    run("train", *TINY, "output_dir=out")
+    assert "optimizer.lr (0.004 there, 0.01 here)" in refused(
+        "train", *TINY, "optimizer.lr=0.01", "output_dir=out"
+    )
+    assert "other results" in refused("sweep", *TINY, "output_dir=out")
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("precious")
+    assert "config.yaml" in refused("train", *TINY, "output_dir=mine")
+    assert Path("mine/config.yaml").read_text() == "precious"
+
+
+def test_two_processes_never_write_to_one_run():
+    run = prepared(*TINY)
+    with pytest.raises(Stopped):
+        train_in("runs", [run], stop=StopAfter(5))
+    with locked(run.folder.path), pytest.raises(UserError, match="Another process"):
+        train_in("runs", [run])
+    assert summary(run.folder.path)["status"] == "interrupted"
+
+
+def test_the_fixture_of_format_1_evaluates_and_reports(run):
+    shutil.copytree(FIXTURE, "moved")
+    recorded = summary("moved")
+    assert f" {recorded['test_accuracy']:.2f}%  {recorded['test_loss']:.4f}" in run(
+        "evaluate", "moved"
+    )
+    run("report", "moved", "output_dir=report")
+    assert pd.read_csv("report/results.csv")["test_loss"][0] == pytest.approx(recorded["test_loss"])
+
+
+def test_a_moved_run_resumes_from_its_own_config(run):
+    original = prepared(*TINY, "model=cnn", "schedule=late")
+    [whole] = train_in("whole", [original])
+    with pytest.raises(Stopped):
+        train_in("cluster", [original], stop=StopAfter(25))
+    shutil.move(original.folder.path, "moved here")
+    assert "Resuming" in run("train", "--config-dir", "moved here", "output_dir=moved here")
+    assert_same_run(whole, "moved here")
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "code", "newer", "other data"])
+def test_a_damaged_or_newer_folder_gets_a_message(refused, damage):
+    shutil.copytree(FIXTURE, "run")
+    checkpoint, message, extra = Path("run/checkpoint.pt"), "damaged", []
+    content = checkpoint.read_bytes()
+    if damage == "truncated":
+        checkpoint.write_bytes(content[: len(content) // 2])
+    elif damage == "flipped":
+        head = weights("run")["head.weight"].numpy().tobytes()
+        checkpoint.write_bytes(content.replace(head, head[::-1]))
+    elif damage == "code":
+        torch.save({"format_version": 1, "model": Payload()}, checkpoint)
+    elif damage == "newer":
+        Path("run/summary.json").write_text(json.dumps(summary("run") | {"format_version": 2}))
+        message = "Upgrade"
+    else:
+        message, extra = "the data", ["dataset.split_seed=5"]
+    assert message in refused("evaluate", "run", *extra)
+    assert not Path("ran").exists()
