@@ -1,128 +1,43 @@
 """Time early-late against the loops that people write by hand, on the default recipe.
 
-    python scripts/benchmark.py [--seeds 10] [--parts steps sweep probe scaling]
+    python scripts/benchmark.py [--seeds 10] [--parts steps sweep probe scaling streaming report]
 
 A is the stock loop, and B a hand-tuned one. All use the same model, data, steps and evaluations.
-Run it on an otherwise idle machine, and read the ratios rather than the seconds.
+It needs the dev extra. Run it on an otherwise idle machine, and read the ratios rather than the seconds.
 """
 
 import argparse
 import json
-import math
 import multiprocessing
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-
-DATA = Path(__file__).parents[1] / "early_late/data/files/fashion14.npz"
-EPOCHS, BATCH, STEPS_PER_EPOCH, RATE = 12, 256, 234, 0.1
-STEPS = EPOCHS * STEPS_PER_EPOCH
-ARMS = ["none", "standard", 0.04, 0.1, 0.4, 1, 2, 3, 6, 9]
-DEFAULT_ARM = 2
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def make_model() -> nn.Module:
-    layers: list[nn.Module] = [nn.Flatten()]
-    for size in [196] + [32] * 5:
-        layers += [nn.Linear(size, 32), nn.ReLU(inplace=True), nn.Dropout(0.0)]
-    return nn.Sequential(*layers, nn.Linear(32, 10)).to(DEVICE)
-
-
-def hand_written_steps(
-    model: nn.Module, arm: str | float, batches: Iterator, fused: bool
-) -> Iterator:
-    """Yields after every training step."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.05},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, fused=fused or None)
-    dropouts = [layer for layer in model.modules() if isinstance(layer, nn.Dropout)]
-    warmup = STEPS // 6
-    for step, (inputs, labels) in enumerate(batches):
-        if isinstance(arm, str):
-            rate = RATE * (arm == "standard")
-        else:
-            rate = RATE * max(0, 1 - step / (round(arm * STEPS_PER_EPOCH) - 1))
-        if rate != dropouts[0].p:
-            for layer in dropouts:
-                layer.p = rate
-        cosine = (1 + math.cos(math.pi * (step - warmup) / (STEPS - warmup))) / 2
-        for group in optimizer.param_groups:
-            group["lr"] = 4e-3 * ((step + 1) / warmup if step < warmup else cosine)
-        optimizer.zero_grad()
-        cross_entropy(model(inputs.to(DEVICE)), labels.to(DEVICE)).backward()
-        optimizer.step()
-        yield
-
-
-def stock_batches() -> Iterator:
-    from PIL import Image
-    from torchvision import transforms
-
-    with np.load(DATA) as arrays:
-        images, labels = arrays["train_images"][:, 0], arrays["train_labels"]
-    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.286, 0.33)])
-
-    class Images(torch.utils.data.Dataset):
-        def __len__(self) -> int:
-            return len(labels)
-
-        def __getitem__(self, index: int) -> tuple[Tensor, int]:
-            return transform(Image.fromarray(images[index])), int(labels[index])
-
-    loader = torch.utils.data.DataLoader(Images(), BATCH, shuffle=True, drop_last=True)
-    return (batch for _ in range(EPOCHS) for batch in loader)
-
-
-def tensors() -> list[tuple[Tensor, Tensor]]:
-    with np.load(DATA) as arrays:
-        parts = [(arrays[f"{s}_images"], arrays[f"{s}_labels"]) for s in ("train", "test")]
-    mean, std = float(parts[0][0].mean()), float(parts[0][0].std())
-    return [
-        (((torch.tensor(x) - mean) / std).to(DEVICE), torch.tensor(y).long().to(DEVICE))
-        for x, y in parts
-    ]
-
-
-def tuned_batches(inputs: Tensor, labels: Tensor) -> Iterator:
-    for _ in range(EPOCHS):
-        for index in torch.randperm(len(labels), device=DEVICE).split(BATCH)[:STEPS_PER_EPOCH]:
-            yield inputs.index_select(0, index), labels.index_select(0, index)
-
-
-def tuned_worker(jobs: list[tuple[int, str | float]]) -> list[float]:
-    """Whole runs of B, with both evaluations after every epoch. Returns their test accuracies."""
-    torch.set_num_threads(1)
-    splits, accuracies = tensors(), []
-    for seed, arm in jobs:
-        torch.manual_seed(seed)
-        model = make_model()
-        for step, _ in enumerate(
-            hand_written_steps(model, arm, tuned_batches(*splits[0]), True), 1
-        ):
-            if step % STEPS_PER_EPOCH == 0:
-                model.eval()
-                with torch.inference_mode():
-                    for inputs, labels in splits:
-                        logits = torch.cat([model(chunk) for chunk in inputs.split(2048)])
-                        cross_entropy(logits, labels).item()
-                        accuracy = 100 * (logits.argmax(1) == labels).float().mean().item()
-                model.train()
-        accuracies.append(accuracy)
-    return accuracies
+from hand_written import (
+    ARMS,
+    BATCH,
+    DEFAULT_ARM,
+    DEVICE,
+    EPOCHS,
+    STEPS,
+    STEPS_PER_EPOCH,
+    hand_written_steps,
+    make_model,
+    stock_batches,
+    tensors,
+    tuned_batches,
+    tuned_worker,
+)
+from PIL import Image
 
 
 def command(*arguments: str) -> tuple[float, float, list[dict]]:
@@ -139,7 +54,7 @@ def command(*arguments: str) -> tuple[float, float, list[dict]]:
                     peak, sum(p.memory_info().rss for p in [process, *process.children(True)])
                 )
             with suppress(psutil.TimeoutExpired):
-                process.wait(1)
+                process.wait(0.5)
         seconds = time.perf_counter() - started
         if process.returncode:
             raise SystemExit(f"early-late {' '.join(arguments)} failed.")
@@ -164,7 +79,7 @@ def time_steps(_: int) -> None:
     stock = hand_written_steps(make_model(), DEFAULT_ARM, stock_batches(), False)
     tuned = hand_written_steps(make_model(), DEFAULT_ARM, tuned_batches(*tensors()[0]), True)
 
-    def timed(step: object, *arguments: object) -> float:
+    def timed(step: Callable, *arguments: object) -> float:
         started = time.perf_counter()
         for _ in range(STEPS_PER_EPOCH):
             step(*arguments)
@@ -221,7 +136,49 @@ def time_scaling(_: int) -> None:
     print(f"  {many[0] / few[0]:.1f}× the time, {many[1] / few[1]:.2f}× the memory")
 
 
-PARTS = {"steps": time_steps, "sweep": time_sweep, "probe": time_probe, "scaling": time_scaling}
+def measure_streaming(_: int) -> None:
+    rng = np.random.default_rng(0)
+    for count in (2000, 20_000):
+        with tempfile.TemporaryDirectory() as root:
+            for index in range(count):
+                path = Path(root, "images", f"class{index % 2}", f"{index}.jpg")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).resize((96, 96)).save(
+                    path
+                )
+            folder = [
+                "dataset=folder",
+                f"dataset.root={root}/images",
+                f"dataset.cache={root}/cache",
+            ]
+            options = ["dataset.stream=true", "dataset.image_size=96", "gde.enabled=false"]
+            memory = command("train", *folder, *options, "epochs=2", "batch_size=64")[1]
+        print(
+            f"Streaming {count:,} images ({count * 96 * 96 * 3 / 1e6:.0f} MB decoded): {memory:.0f} MB"
+        )
+
+
+def time_report(_: int) -> None:
+    """Ten arms, with one real run's files under 10 and under 100 seeds."""
+    with tempfile.TemporaryDirectory() as root:
+        command("train", "dataset.train_size=1024", f"output_dir={root}/run")
+        description = json.loads(Path(root, "run/identity.json").read_text())
+        for count in (100, 1000):
+            for index in range(count):
+                copy = Path(shutil.copytree(f"{root}/run", f"{root}/{count}/{index}"))
+                description["identity"] |= {"seed": index // 10, "optimizer.lr": 1 + index % 10}
+                (copy / "identity.json").write_text(json.dumps(description))
+            print(f"Report on {count:,} runs: {command('report', f'{root}/{count}')[0]:.1f} s")
+
+
+PARTS = {
+    "steps": time_steps,
+    "sweep": time_sweep,
+    "probe": time_probe,
+    "scaling": time_scaling,
+    "streaming": measure_streaming,
+    "report": time_report,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -58,6 +58,13 @@ def test_only_complete_pairs_are_compared_and_the_rest_is_listed(run):
         assert all(word in text for word in ("failed: no memory", "missing:", "unreadable:"))
 
 
+def test_a_users_own_table_is_not_replaced(refused):
+    write_run("out", "none", 0, 80)
+    Path("out/results.csv").write_text("mine")
+    assert "output_dir" in refused("report", "out")
+    assert Path("out/results.csv").read_text() == "mine"
+
+
 def test_a_users_text_stays_text_and_the_page_stands_alone(run):
     label = "=1+1 <script>$x_$ [red]&|"
     write_run("out", "none", 0, 80, label=label, epochs=1)

@@ -30,7 +30,7 @@ IMAGE_SUFFIXES = (
 )
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 MAX_DECODED_BYTES = 1 << 30  # larger sets are streamed
-MAX_READ_BYTES = 2 << 30  # larger splits are known by their files' names and sizes alone
+MAX_READ_BYTES = 2 << 30  # of a larger split, only a sample is read before training
 
 
 def load_folder(config: DatasetConfig) -> Source:
@@ -132,10 +132,10 @@ def _digests(paths: list[str]) -> np.ndarray:
     """Eight bytes a file, which survive a copy to another machine."""
     try:
         sizes = [Path(path).stat().st_size for path in paths]
-        whole = sum(sizes) <= MAX_READ_BYTES
+        stride = 1 + sum(sizes) // MAX_READ_BYTES
         contents = (
-            Path(path).read_bytes() if whole else os.fsencode(f"{Path(path).name} {size}")
-            for path, size in zip(paths, sizes, strict=True)
+            os.fsencode(f"{Path(path).name} {size}") if index % stride else Path(path).read_bytes()
+            for index, (path, size) in enumerate(zip(paths, sizes, strict=True))
         )
         return np.frombuffer(b"".join(hashlib.sha256(c).digest()[:8] for c in contents), np.uint64)
     except OSError as error:
@@ -157,7 +157,9 @@ def _decode_all(files: FileSplit) -> Iterator[Tensor]:
 
 
 def _decoded(files: FileSplit) -> Split:
-    cached = _cache_path(files, ".npy")
+    # The fingerprint may have skipped an edited file; its time of change gives it away.
+    changed = sum(Path(os.fsdecode(path)).stat().st_mtime_ns for path in files.paths) % 10**15
+    cached = _cache_path(files, f"-{changed}.npy")
     if not cached.exists():
         images = np.empty((len(files), *files.shape), np.uint8)
         for index, image in enumerate(_decode_all(files)):

@@ -119,6 +119,8 @@ class _Supervisor:
                 self._clear_away(process, batch)
         if self.stop:
             self._slurm("scancel")
+            if self.launcher.kind != "Slurm":  # whose jobs are still saving
+                shutil.rmtree(self.folder, ignore_errors=True)
             raise Stopped(self.stop.signal_number)
 
     def _wait(self, batch: list[JobFiles], going: Callable[[], bool], pause: float) -> None:

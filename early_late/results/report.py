@@ -23,6 +23,10 @@ def report_command(paths: list[Path], output_dir: str | None) -> int:
         output = paths[0].absolute()
     elif (output / "sweep.json").exists() and [output.resolve()] != [p.resolve() for p in paths]:
         raise UserError(f"{output} holds a sweep's own results. Choose another output_dir.")
+    ours = any((output / name).exists() for name in ("sweep.json", "report.html"))
+    for name in ("results.csv", "table.md", "table.tex"):
+        if (output / name).exists() and not ours:
+            raise UserError(f"A report would replace {output / name}. Add output_dir=FOLDER.")
     report(paths, output)
     say(f"Report: {short(output / 'report.html')}")
     return 0

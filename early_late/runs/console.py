@@ -28,6 +28,11 @@ def say(text: str = "", style: str | None = None) -> None:
     console.print(text, style=style, soft_wrap=True)
 
 
+def show_notes(notes: Iterable[str]) -> None:
+    for note in dict.fromkeys(notes):
+        say(note if len(note) < 400 else f"{note[:240]}... (a run's train.log has it all)")
+
+
 def progress_bar() -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),

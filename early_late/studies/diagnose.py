@@ -16,7 +16,7 @@ from early_late.launch.settings import choose_launcher
 from early_late.launch.supervisor import train_all
 from early_late.results.statistics import Difference, difference_over_examples
 from early_late.runs.checkpoint import load_checkpoint
-from early_late.runs.console import say, show_location
+from early_late.runs.console import say, show_location, show_notes
 from early_late.runs.folder import FORMAT_VERSION, locked
 from early_late.studies import verdict
 from early_late.studies.arms import (
@@ -39,8 +39,7 @@ def diagnose(composer: Composer) -> int:
     raw = composer.raw()
     config = typed_config(raw)
     diagnosis = Diagnosis(Recipe(composer, config), raw)
-    for note in diagnosis.recipe.base.notes:
-        say(note)
+    show_notes(diagnosis.standard.run.notes)
     say(diagnosis.cost())
     if not config.dry_run:
         with locked(diagnosis.folder.create()):

@@ -7,7 +7,7 @@ from early_late.config.compose import Composer, typed_config
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.settings import choose_launcher
 from early_late.launch.supervisor import train_all
-from early_late.runs.console import say, show_location
+from early_late.runs.console import say, show_location, show_notes
 from early_late.runs.folder import locked
 from early_late.studies.arms import (
     FRESH_SEEDS,
@@ -56,8 +56,7 @@ def sweep(composer: Composer) -> int:
     tuning = place(tuning, folder.path / "tuning")
     # Which candidate wins is not known yet; any one costs the same.
     stand_ins = final_runs([*plan.arms, *(contest[0].final for contest in plan.contests)])
-    for note in dict.fromkeys([*recipe.base.notes, *plan.notes]):
-        say(note)
+    show_notes([*stand_ins[-1].notes, *plan.notes])
     if config.dry_run:
         if tuning:
             say(f"The final runs take the best {study.tune_key}; the first stands in for it here.")

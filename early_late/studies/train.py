@@ -23,6 +23,7 @@ from early_late.runs.console import (
     short,
     show_location,
     show_metrics,
+    show_notes,
 )
 from early_late.runs.folder import RunFolder
 from early_late.runs.identity import folder_name
@@ -59,8 +60,7 @@ def train(composer: Composer) -> int:
             return 0
         if world.rank == 0:
             run.folder.claim(run.identity, run.label, run.config)
-        for note in run.notes:
-            say(note if len(note) < 300 else f"{note[:240]}... (train.log has all)")
+        show_notes(run.notes)
         if world.from_first(run.folder.is_final()):
             say("This run is done already.")
         else:
@@ -100,6 +100,7 @@ def multirun(composer: Composer) -> int:
     if (parent / "sweep.json").exists() or (parent / "identity.json").exists():
         raise UserError(f"{parent} holds a sweep or a single run. Choose another output_dir.")
     runs = place(runs, parent)
+    show_notes([*runs[0].notes, *runs[-1].notes])
     if raw.dry_run:
         show_dry_run([runs], launcher)
         return 0

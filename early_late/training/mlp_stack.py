@@ -43,7 +43,8 @@ def stacking_is_exact(model: nn.Module, config: Config, count: int, sizes: set[i
         MLPStack([copy.deepcopy(model) for _ in range(members)], config, device)
         for members in (1, count)
     )
-    for size in (size for size in sizes for _ in range(min(64, 1 + 1024 // size))):
+    trials = [size for size in sizes for _ in range(min(64, 1 + 1024 // size))]
+    for size in trials:
         inputs = torch.randn(size, alone.weights[0].shape[2], generator=rng)
         targets = torch.randint(model.head.out_features, (size,), generator=rng)
         outputs = []

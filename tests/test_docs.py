@@ -1,0 +1,70 @@
+"""The docs' examples run, and the docs cover every key and metric."""
+
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, write_images
+
+from early_late.config.compose import flatten
+from early_late.config.schema import CommandConfig
+from early_late.data.builtin import FILES
+from early_late.runs.folder import COLUMNS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+BLOCKS = re.findall(r"```(\w+)\n(.*?)```", TEXT, re.DOTALL)
+# A block that starts with a file's name is that file.
+FILE_BLOCKS = {m[1]: code for _, code in BLOCKS if (m := re.match(r"# (\S+\.(?:py|yaml))\n", code))}
+PROGRAMS = [code for kind, code in BLOCKS if kind == "python" and code not in FILE_BLOCKS.values()]
+SHELL = "\n".join(code for kind, code in BLOCKS if kind == "sh").replace("\\\n", " ")
+COMMANDS = sorted(
+    set(re.findall(r"(?:^early-late|^scripts/run.sh|-m early_late) ([^#\n]*)", SHELL, re.M))
+)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=range(len(PROGRAMS)))
+def test_python_examples_run(program):
+    exec(program, {"__name__": "example"})  # each ends in its own assertion
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_run(run, monkeypatch, tmp_path, command):
+    """Those that would train go as far as a dry run, which checks them and times real steps."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["early-late"])
+    for name, code in FILE_BLOCKS.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(code)
+    shutil.copy(FILES / "penguins.csv", "birds.csv")
+    write_images("photos", 20)
+    words = shlex.split(command)
+    if "imagenet" in command:
+        for split in ("train", "val"):
+            write_images(f"imagenet/{split}", 4)
+        words += ["dataset.image_size=32", "model.depth=1"]
+    if "outputs/late" in command and "schedule=late" not in command:
+        run("train", *TINY, "output_dir=outputs/late")
+    if words[0] in ("train", "sweep", "diagnose") and "--cfg" not in words:
+        assert "runs to train" in run(*words, "dry_run=true")
+    else:
+        assert run(*words)
+
+
+def test_every_key_and_metric_is_explained():
+    names = [*flatten(asdict(CommandConfig())), *(name for row in COLUMNS.values() for name in row)]
+    assert [name for name in names if f"`{name}`" not in TEXT] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [h.lower().replace(" ", "-") for h in headings], (page, anchor)
