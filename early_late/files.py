@@ -57,3 +57,12 @@ def make_folder(path: Path, key: str = "output_dir") -> None:
 
 def output_path(typed: str | None, default_name: str = "") -> Path:
     return Path(typed).expanduser().absolute() if typed else Path.cwd() / "outputs" / default_name
+
+
+def refuse_to_replace_results(folder: Path, figure: str) -> None:
+    """For a folder that no sweep or report has used, where such files must be someone else's."""
+    figures = (figure, "comparison", "curves", "gradients")
+    names = [f"{stem}.{suffix}" for stem in figures for suffix in ("png", "pdf")]
+    for name in ("results.csv", "table.md", "table.tex", "report.html", "verdict.json", *names):
+        if (folder / name).exists():
+            raise UserError(f"{folder} holds other results ({name}). Choose another output_dir.")

@@ -3,7 +3,7 @@
     python scripts/benchmark.py [--seeds 10] [--parts steps sweep probe scaling streaming report]
 
 A is the stock loop, and B a hand-tuned one. All use the same model, data, steps and evaluations.
-It needs the dev extra. Run it on an otherwise idle machine, and read the ratios rather than the seconds.
+It needs the dev extra. Run it on an idle machine, and read the ratios rather than the seconds.
 """
 
 import argparse
@@ -153,9 +153,7 @@ def measure_streaming(_: int) -> None:
             ]
             options = ["dataset.stream=true", "dataset.image_size=96", "gde.enabled=false"]
             memory = command("train", *folder, *options, "epochs=2", "batch_size=64")[1]
-        print(
-            f"Streaming {count:,} images ({count * 96 * 96 * 3 / 1e6:.0f} MB decoded): {memory:.0f} MB"
-        )
+        print(f"Streaming {count:,} images: {memory:.0f} MB")
 
 
 def time_report(_: int) -> None:

@@ -87,6 +87,9 @@ def test_cfg_job_prints_the_config_also_between_overrides():
         ("sweep model=linear", "nothing to schedule"),
         ("sweep device=cuda:99", "absent"),
         ("sweep study.values=[1] output_dir=/dev/null/out", "output_dir"),
+        ("train dropout=0.2", "dropout.rate=0.2"),
+        ("train -m seed=0, 1", "Cannot read"),
+        ("sweep study=kind schedule.cutoff_epoch=20", "past the end"),
         ("sweep -m", "train only"),
         ("diagnose schedule=late", "diagnose chooses"),
         ("report nowhere", "not a folder"),
@@ -102,6 +105,7 @@ def test_bad_input_is_refused(refused, command, message):
 def test_defaults_adapt_to_a_short_run_on_a_small_set():
     run = prepared("dataset.train_size=100", "epochs=3")
     assert (run.batch_size, run.total_steps, run.schedule.cutoff_step) == (100, 3, 2)
+    assert prepared("dataset.train_size=100", "epochs=1", "schedule=none").probe_steps == {0}
 
 
 @pytest.mark.parametrize("path", ["my runs/été (1)", "~/a=b, it's #2 & [3]"])
@@ -120,6 +124,7 @@ def test_any_path_survives_the_override_grammar(path):
 def test_multirun_expands_as_hydra_does():
     jobs = expand(["a=1,2", "b=[1,2]", "c=range(2)"])
     assert jobs == [[f"a={a}", "b=[1,2]", f"c={c}"] for a in (1, 2) for c in (0, 1)]
+    assert expand(["optimizer=glob(sgd*)"]) == [["optimizer=sgd"], ["optimizer=sgd_momentum"]]
 
 
 EXPERIMENT = "defaults:\n  - override /schedule: late\nepochs: 5\n"
@@ -136,7 +141,14 @@ EXPERIMENT = "defaults:\n  - override /schedule: late\nepochs: 5\n"
             ["+experiment=mine"],
         ),
         ("experiment/overfit.yml", EXPERIMENT, None, ["experiment=overfit"]),
-        ("config.yaml", "schedule: late\nepochs: 5\n", None, []),
+        ("config.yaml", "schedule: late\nschedule.cutoff_epoch: 1\nepochs: 5\n", None, []),
+        ("config.yaml", "defaults: [override schedule: late]\nepochs: 5", None, []),
+        (
+            "config.yaml",
+            "schedule: {name: early}\nmodel: {_target_: a.B, x: 1}\nepochs: 5",
+            None,
+            ["schedule=late", "model=mlp"],
+        ),
         ("mine.yaml", "defaults: [config, _self_, override schedule: late]\nepochs: 5", "mine", []),
     ],
 )

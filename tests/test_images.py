@@ -177,6 +177,14 @@ def test_given_splits_are_used_and_a_class_may_be_called_train():
     assert load_folder("vehicles").train.classes == ["car", "train"]
 
 
+def test_splits_are_never_taken_for_classes(refused):
+    for root, splits in (("kaggle", ("training_set", "test_set")), ("images", ("fit", "eval"))):
+        for split in splits:
+            write_images(f"{root}/{split}", 2)
+    assert load_folder("kaggle").train.classes == ["dark", "light"]
+    assert "name them train" in refused("train", *FOLDER)
+
+
 def test_streaming_gives_what_the_cache_gives():
     write_images("images")
     streamed, cached = load_folder(stream=True), load_folder(stream=False)

@@ -139,6 +139,11 @@ def test_none_means_none_whatever_the_model_was_built_with(options):
     assert torch.equal(model(inputs), model(inputs))
 
 
+def test_an_experiment_leaves_the_shape_of_a_named_model_alone():
+    assert Composer(["experiment=overfit"]).config().model["width"] == 256
+    assert Composer(["experiment=overfit", "model=linear"]).config().model["depth"] == 0
+
+
 def test_the_log_names_the_layers_and_says_when_that_is_only_the_head():
     resnet = [*TINY, "model=timm", "model.name=resnet10t"]
     assert "only the head" in " ".join(prepared(*resnet).notes)
@@ -191,6 +196,7 @@ class Net(nn.Module):
     [
         ("self.head(x)", "never uses"),
         ("self.head(F.dropout(self.drop(x), 0.3, self.training))", "no schedule can reach"),
+        ("F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)", "no schedule can reach"),
         ("self.drop(x)", "one logit a class"),
         ("self.head(x[:, :3])", "fails on a batch"),
     ],

@@ -2,13 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 from helpers import ROOT
 
 from early_late.results.collect import collect
-from early_late.results.tables import arm_table
+from early_late.results.tables import arm_table, tuning_table
+from early_late.runs.folder import RunFolder
+from early_late.runs.identity import arm_key
 
 FIXTURE = ROOT / "tests/fixtures/format_1"
 
@@ -56,6 +59,28 @@ def test_only_complete_pairs_are_compared_and_the_rest_is_listed(run):
     printed, page = run("report", "out"), Path("out/report.html").read_text()
     for text in (printed, page):
         assert all(word in text for word in ("failed: no memory", "missing:", "unreadable:"))
+
+
+def test_a_number_that_is_null_in_some_runs(run):
+    for limit in (None, 1.0, 2.0):
+        write_run("out", "none", 0, 80, clip_grad_norm=limit)
+    assert "none, clip_grad_norm 2" in run("report", "out")
+
+
+def test_each_tuned_arm_meets_no_dropout_at_that_arms_own_choice():
+    picks = []
+    for schedule, lr, cutoff, accuracy in (
+        ("none", 1, 0, 80),
+        ("early", 2, 1, 81),
+        ("early", 2, 2, 83),
+    ):
+        settings = {"optimizer.lr": lr, "schedule.cutoff_epoch": cutoff}
+        folder = RunFolder(write_run("out", schedule, 0, accuracy, **settings))
+        picks.append(
+            {"arm": arm_key(folder.description()["identity"]), "validation_accuracy": [[1, 50]]}
+        )
+    results = replace(collect([Path("out")]), picks=picks, study={"tune_key": "optimizer.lr"})
+    assert [row[-1] for row in tuning_table(results).rows] == ["", "+1.00", "+3.00"]
 
 
 def test_a_users_own_table_is_not_replaced(refused):

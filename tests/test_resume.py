@@ -134,10 +134,21 @@ def test_a_folder_is_never_taken_over(run, refused):
         "train", *TINY, "optimizer.lr=0.01", "output_dir=out"
     )
     assert "other results" in refused("sweep", *TINY, "output_dir=out")
-    Path("mine").mkdir()
-    Path("mine/config.yaml").write_text("precious")
-    assert "config.yaml" in refused("train", *TINY, "output_dir=mine")
-    assert Path("mine/config.yaml").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("train", "config.yaml"),
+        ("train", "events.out.tfevents.1.host"),
+        ("sweep", "table.tex"),
+        ("sweep", "cutoff.pdf"),
+    ],
+)
+def test_a_users_own_files_are_never_replaced(refused, command, name):
+    Path(name).write_text("precious")
+    assert name in refused(command, *TINY, "output_dir=.")
+    assert Path(name).read_text() == "precious"
 
 
 def test_two_processes_never_write_to_one_run():

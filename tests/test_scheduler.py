@@ -170,6 +170,14 @@ def test_it_never_silently_does_nothing(build, options, message):
         DropoutScheduler(build(), **{"cutoff_step": 10} | options)
 
 
+def test_a_rate_that_only_built_the_model_raises_at_the_first_pass():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Identity())
+    model.dropout_rate = 0.0
+    DropoutScheduler(model, "standard", 0.5)
+    with pytest.raises(ValueError, match="dropped nothing"):
+        model(SEQUENCES)
+
+
 def test_the_library_loads_none_of_the_command_lines_packages():
     code = "from early_late import *; import sys; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

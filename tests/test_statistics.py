@@ -94,3 +94,11 @@ def test_the_verdicts_words(means, present, absent):
     text = " ".join(verdict.sentences(verdict.Findings(*map(around, means), None), "it", 0.01))
     assert all(words in text for words in present)
     assert absent not in text
+
+
+@pytest.mark.parametrize(("late", "preferred"), [(0.1, True), (0.3, True), (0.7, False)])
+def test_standard_dropout_is_preferred_where_late_falls_short(late, preferred):
+    findings = verdict.Findings(
+        around(1), around(late), None, None, around(late - 0.6), around(0.6)
+    )
+    assert verdict.prefers_standard(findings) == preferred

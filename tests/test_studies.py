@@ -63,6 +63,16 @@ def test_every_study_compares_something_with_no_dropout(study):
         assert len(plan.arms) == 7
 
 
+def test_a_study_may_vary_an_option_that_the_config_does_not_list():
+    plan = plan_of(
+        *TINY,
+        "model._target_=early_late.models.small.MLP",
+        "study.key=model.width",
+        "study.values=[8,16]",
+    )
+    assert {arm.run.config.model["width"] for arm in plan.arms} == {8, 16}
+
+
 def test_a_dry_run_lists_the_runs_and_writes_nothing(run):
     printed = run("sweep", *SMALL, "study.seeds=2", "study.values=[1,2]", "dry_run=true")
     assert printed.count("/runs/") == 8
@@ -97,7 +107,7 @@ def test_tuning_picks_on_validation_data_and_never_a_rate_that_diverged(run):
     options = ["study=lr", "optimizer=sgd", "study.values=[1e-6,0.1,1e20]", "study.seeds=2"]
     printed = run("sweep", *SMALL, *options, "study.tune_seeds=1", "output_dir=out")
     picks = json.loads(Path("out/sweep.json").read_text())["picks"]
-    assert [pick["settings"]["optimizer.lr"] for pick in picks] == [0.1, 0.1]
+    assert [pick["value"] for pick in picks] == [0.1, 0.1]
     assert {summary(folder)["evaluate_on"] for folder in Path("out/tuning").glob("mlp*")} == {
         "validation"
     }

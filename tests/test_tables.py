@@ -89,10 +89,12 @@ def with_column(name, values):
         (with_column("tag", [f"bird{n}" for n in range(344)]), [], "identifier"),
         (with_column("id", range(344)), [], "identifier"),
         (with_column("mass", [f"{n % 9}.5 kg" for n in range(344)]), [], "'0.5 kg'"),
+        (with_column("mass", [f"{n % 9}kg" for n in range(344)]), [], "'0kg'"),
+        (with_column("mass", ["-"] * 300 + [n % 9 for n in range(44)]), [], "'-'"),
         (with_column("comment", ""), [], "'comment'"),
         ("", [], "data.csv"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_an_ambiguous_file_gets_the_cause_and_the_fix(refused, text, options, message):
     Path("data.csv").write_text(text)

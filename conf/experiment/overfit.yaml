@@ -1,11 +1,9 @@
 # @package _global_
 # A wide MLP on few images: the regime for late dropout.
 defaults:
+  - override /model: mlp_wide
   - override /schedule: late
 
-model:
-  width: 256
-  depth: 3
 dataset:
   train_size: 5000
 dropout:

@@ -16,7 +16,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from early_late.config import CONF, GROUPS, packaged_options, user_files
+from early_late.config import CONF, GROUPS, user_files
 from early_late.config.checks import check
 from early_late.config.overrides import key_of, make_override
 from early_late.config.schema import CommandConfig, Config
@@ -46,11 +46,7 @@ class Composer:
             self.hydra_arguments(extra) as (folder, name, overrides),
             hydra.initialize_config_dir(str(folder), version_base="1.3"),
         ):
-            raw = hydra.compose(name, overrides, return_hydra_config=True)
-            chosen = raw.hydra.runtime.choices.get("schedule")
-            if f"schedule={chosen}" in overrides and chosen in packaged_options("schedule"):
-                raw.schedule.name = chosen  # the command line wins over a saved config.yaml
-            return raw
+            return hydra.compose(name, overrides, return_hydra_config=True)
 
     @contextmanager
     def hydra_arguments(self, extra: Sequence[str] = ()) -> Iterator[tuple[Path, str, list[str]]]:
@@ -64,13 +60,13 @@ class Composer:
         keys = {key_of(override) for override in overrides}
         if "model._target_" in keys and "model" not in keys:
             overrides.insert(0, "model=custom")
-        with _plain_errors():
+        with plain_errors():
             if self.config_dir is None and self.config_name in (None, "config"):
                 yield CONF, "config", overrides
                 return
             folder = (self.config_dir or Path()).expanduser().resolve()
             with tempfile.TemporaryDirectory() as staging:
-                name = user_files.stage(folder, self.config_name, Path(staging))
+                name = user_files.stage(folder, self.config_name, Path(staging), keys)
                 if name == "config":
                     (Path(staging) / "config.yaml").write_bytes((CONF / "config.yaml").read_bytes())
                 search = make_override("hydra.searchpath", [f"file://{CONF}", f"file://{folder}"])
@@ -78,7 +74,7 @@ class Composer:
 
 
 def typed_config(raw: DictConfig) -> CommandConfig:
-    with _plain_errors():
+    with plain_errors():
         if raw.get("study") is not None and OmegaConf.is_missing(raw.study, "name"):
             raw.study.name = raw.hydra.runtime.choices.get("study", "study")
         values = {
@@ -110,7 +106,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
@@ -134,7 +130,7 @@ def _explain(error: BaseException) -> str:
     if "Config group override must be a string" in str(error):
         return f"{first_line(error)}. For no dropout, write schedule=none."
     behind = error.__cause__ or error.__context__
-    cause = behind if isinstance(behind, OmegaConfBaseException) else error
+    cause = behind if behind and getattr(behind, "full_key", None) else error
     key = getattr(cause, "full_key", None) or ""
     if isinstance(cause, MissingMandatoryValue):
         group = key.removesuffix(".name")
@@ -143,6 +139,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(cause, ConfigKeyError | AttributeError) and key:
         return _unknown_key(key)
     if "is not a subclass of" in str(cause):
+        if re.search("subclass of (Dropout|Augment|Probe)Config", str(cause)):
+            return "That key is a section. Name a key inside it, as in dropout.rate=0.2."
         return (
             f"{first_line(cause)}. In YAML, choose a group in the defaults list, "
             "as in `- override /schedule: late`."
@@ -157,6 +155,8 @@ def _unknown_key(key: str) -> str:
     if key.startswith("model."):
         return f"This model's config has no {key}. If the model takes it, write +{key}=..."
     known = list(flatten(asdict(CommandConfig())))
+    if key in known:
+        return f"In a group's YAML file, write {key} as nested keys, one to a line."
     close = [name for name in known if name.endswith(f".{key}")]
     close = close or difflib.get_close_matches(key, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else "`--cfg job` lists the keys."

@@ -2,11 +2,12 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Quote, QuotedString, ValueType
 
+from early_late.config import GROUPS, packaged_options
 from early_late.errors import UserError
 
 MAX_RUNS = 10_000
@@ -59,7 +60,14 @@ def expand(overrides: list[str]) -> list[list[str]]:
         if not parsed.is_sweep_override():
             axes.append([text])
             continue
-        if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
+        if parsed.value_type == ValueType.GLOB_CHOICE_SWEEP and key_of(text) in GROUPS:
+            options = cast(Glob, parsed.value()).filter(packaged_options(key_of(text)))
+            axes.append([f"{parsed.get_key_element()}={option}" for option in options])
+            count *= len(options)
+            continue
+        if parsed.value_type == ValueType.GLOB_CHOICE_SWEEP or not (
+            parsed.is_choice_sweep() or parsed.is_range_sweep()
+        ):
             raise UserError(f"{text} has no list of values. Give a,b,c or range(start,stop).")
         values = itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1)
         axes.append([f"{parsed.get_key_element()}={value}" for value in values])

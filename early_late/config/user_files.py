@@ -11,7 +11,7 @@ from early_late.errors import UserError
 PRIMARY = "user_primary"
 
 
-def stage(folder: Path, name: str | None, staging: Path) -> str:
+def stage(folder: Path, name: str | None, staging: Path, typed_keys: set[str]) -> str:
     """Copy the configs in `folder` to `staging`. Returns the name of the primary config."""
     if not folder.is_dir():
         raise UserError(f"The config folder {folder} does not exist.")
@@ -32,6 +32,10 @@ def stage(folder: Path, name: str | None, staging: Path) -> str:
         return "config"
     # Under another name, so that a user's config.yaml can build on ours.
     primary = _with_defaults(yaml.safe_load(_read(found[0])) or {})
+    for group in typed_keys.intersection(GROUPS):  # the command line wins over a saved config
+        block = primary.get(group)
+        if isinstance(block, dict) and block.keys() & {"name", "_target_"}:
+            primary[group] = {k: v for k, v in block.items() if group == "schedule" and k != "name"}
     (staging / f"{PRIMARY}.yaml").write_text(yaml.safe_dump(primary), encoding="utf-8")
     return PRIMARY
 
@@ -61,9 +65,22 @@ def _read(path: Path) -> str:
 def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
     """Let a plain file build on our config, and choose groups as in `schedule: late`."""
     if "defaults" in content:
-        return content
+        entries = content["defaults"] or []
+        if all(entry == "_self_" or "override " in str(entry) for entry in entries):
+            content["defaults"] = ["config", *([] if "_self_" in entries else ["_self_"]), *entries]
+        return _nested(content)
     chosen = {group: content.pop(group) for group in GROUPS if isinstance(content.get(group), str)}
+    content = _nested(content)
     if isinstance(content.get("model"), dict) and "_target_" in content["model"]:
         chosen["model"] = "custom"
     overrides = [{f"override {group}": option} for group, option in chosen.items()]
     return {"defaults": ["config", "_self_", *overrides], **content}
+
+
+def _nested(content: dict[str, Any]) -> dict[str, Any]:
+    """Read `dataset.root: photos` as the command line would."""
+    for key in [key for key in content if "." in str(key)]:
+        section, _, inner = key.partition(".")
+        if isinstance(content.setdefault(section, {}), dict):
+            content[section][inner] = content.pop(key)
+    return content

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,12 @@ from early_late.files import make_folder, replacing
 from early_late.randomness import Stream, generator
 
 SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
+    split: re.compile(rf"({words})([ _-]?(set|data|images))?", re.IGNORECASE)
+    for split, words in (
+        ("train", "train|training"),
+        ("validation", "val|valid|validation"),
+        ("test", "test|testing"),
+    )
 }
 # Includes photo formats that Pillow may not read: refusing those beats skipping them.
 IMAGE_SUFFIXES = (
@@ -53,6 +57,10 @@ def load_folder(config: DatasetConfig) -> Source:
     # With only train and val, as in ImageNet, val plays the part of the test split.
     test = splits["test"] if "test" in splits else splits.pop("validation")
     notes = [f"Skipped {len(strays):,} other files, such as {strays[0]}."] if strays else []
+    if folders["train"] != root:
+        others = [name for name, path in _subfolders(root).items() if path not in folders.values()]
+        notes += [f"Not used, being no train, val or test: {', '.join(others)}."] * bool(others)
+    notes.append(f"Classes: {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}")
     return Source(train, test, splits.get("validation"), notes)
 
 
@@ -72,7 +80,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
         split: path
         for name, path in children.items()
         for split, spellings in SPLIT_NAMES.items()
-        if name.lower() in spellings
+        if spellings.fullmatch(name)
     }
     if "train" in found and (_subfolders(found["train"]) or len(found) > 1):
         return found
@@ -81,6 +89,12 @@ def _split_folders(root: Path) -> dict[str, Path]:
             raise UserError(
                 f"{root} has {path.name}/ but no train/. Name the training split train."
             )
+    inner = [set(_subfolders(path)) for path in children.values()]
+    if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
+        raise UserError(
+            f"The folders in {root} ({', '.join(list(children)[:3])}) all hold the same subfolders. "
+            "If they are splits, name them train, val and test; if classes, move them to train/."
+        )
     return {"train": root}  # where a folder called train holds pictures of trains
 
 

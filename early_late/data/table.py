@@ -20,7 +20,8 @@ MAX_CATEGORIES = 1000
 MISSING = ["", "NA", "N/A", "#N/A", "NaN", "NULL", "na", "n/a", "nan", "null", "?"]
 # A number with any separators, sign, currency, percent sign or short unit.
 LOOKS_NUMERIC = (
-    r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?(\s?[%$€£)-]|\s[^\W\d]{1,3})?"
+    r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?"
+    r"\s?([%$€£)-]|(?!st|nd|rd|th)[^\W\d]{1,3})?"
 )
 LAYOUT_HINT = (
     "If those are not the columns, set dataset.separator (such as ';' or tab), "
@@ -125,10 +126,11 @@ def _text(column: pd.Series) -> pd.Series:
 
 
 def _cleaned(column: pd.Series, config: DatasetConfig) -> pd.Series:
-    """Floats, unless most of the column does not look like numbers."""
+    """Floats, unless most of the column's values do not look like numbers."""
     if not is_numeric_dtype(column):
         text = _text(column)
-        numeric = text.dropna().str.fullmatch(LOOKS_NUMERIC).astype(bool)
+        # By distinct values: a placeholder such as "-" may well fill most rows.
+        numeric = text.dropna().drop_duplicates().str.fullmatch(LOOKS_NUMERIC).astype(bool)
         if numeric.empty or numeric.mean() < 0.5:
             return text
         # Where the decimal mark is a comma, a point may well separate thousands.

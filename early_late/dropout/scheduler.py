@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import nn
 
 from early_late.dropout.schedules import Schedule
-from early_late.dropout.sites import find_sites, select_sites
+from early_late.dropout.sites import Site, find_sites, select_sites, unwrap
 
 
 class DropoutScheduler:
@@ -47,6 +48,8 @@ class DropoutScheduler:
         idle = schedule == "none" and all(site.kind != kind for site in find_sites(model))
         self._sites = [] if idle else select_sites(model, kind, include, exclude)
         self.set_step(0)
+        if self._sites and all(site.is_a_guess for site in self._sites):
+            _FirstPassCheck(unwrap(model), self._sites[0])
 
     @property
     def rate(self) -> float:
@@ -73,3 +76,38 @@ class DropoutScheduler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._schedule = Schedule(**state["schedule"])
         self.set_step(state["step"])
+
+
+class _FirstPassCheck:
+    """A number named like a rate may only have been used to build the model. The first training
+    pass at a rate above zero tells: a model that drops anything draws random numbers."""
+
+    def __init__(self, model: nn.Module, site: Site) -> None:
+        self.site = site
+        self.state = torch.empty(0)
+        self.hooks = [
+            model.register_forward_pre_hook(self.before),
+            model.register_forward_hook(self.after),
+        ]
+
+    @staticmethod
+    def random_state(model: nn.Module) -> torch.Tensor:
+        device = next(model.parameters(), torch.empty(0)).device
+        source: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        return source.get_rng_state() if source is torch else source.get_rng_state(device)
+
+    def before(self, model: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.state = self.random_state(model)
+
+    def after(self, model: nn.Module, args: Any, output: Any) -> None:
+        dropping = model.training and getattr(self.site.owner, self.site.attribute) > 0
+        if torch.compiler.is_compiling() or not dropping:
+            return
+        if torch.equal(self.state, self.random_state(model)):
+            raise ValueError(
+                f"{type(model).__name__} dropped nothing although {self.site.name} is above 0. "
+                "Build it with a rate above 0, so that it has torch.nn.Dropout layers."
+            )
+        for hook in self.hooks:
+            hook.remove()

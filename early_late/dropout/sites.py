@@ -36,6 +36,12 @@ class Site:
     attribute: str
     share: float = 1.0  # of the scheduled rate: stochastic depth grows with depth
 
+    @property
+    def is_a_guess(self) -> bool:
+        """Found by an attribute's name alone, on a module that is not torch's own."""
+        known = isinstance(self.owner, nn.RNNBase | nn.MultiheadAttention)
+        return not known and self.attribute not in ("p", "drop_prob", "prob")
+
     def set_rate(self, rate: float) -> None:
         setattr(self.owner, self.attribute, rate * self.share)
 

@@ -11,6 +11,7 @@ from early_late.errors import UserError
 from early_late.training.world import pick_device, started_by_torchrun
 
 MAX_REQUEUES = 100
+PLUGIN_TIMEOUT_MINUTES = 60
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def choose_launcher(raw: DictConfig) -> Launcher:
         workers = workers if node["n_jobs"] == -1 else joblib.effective_n_jobs(node["n_jobs"])
         node |= {"n_jobs": workers, "batch_size": "1"}
     elif kind == "Local":
+        if node["timeout_min"] == PLUGIN_TIMEOUT_MINUTES:  # nothing is queueing behind a local job
+            node["timeout_min"] = 365 * 24 * 60
         node["gpus_per_node"] = node["gpus_per_node"] or gpus  # without it, jobs see no GPU
     else:
         workers = 1

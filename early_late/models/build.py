@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import pickle
 import sys
 import types
 import typing
@@ -87,7 +86,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
         weights = dict(content.get("model", content.get("state_dict", content)))
-    except (OSError, RuntimeError, EOFError, AttributeError, KeyError, pickle.PickleError) as error:
+    except Exception as error:  # unpickling some other file can fail in any way
         raise UserError(
             f"model.checkpoint={path} is not a readable file of weights. It must hold a "
             "state_dict, alone or under `model`, and no other Python objects."

@@ -11,7 +11,7 @@ from early_late.files import read_json
 from early_late.results.statistics import Difference, over_seeds
 from early_late.runs.console import short
 from early_late.runs.folder import FINAL, RunFolder, check_version
-from early_late.runs.identity import TREATMENT, Identity, digest, varying_keys, without
+from early_late.runs.identity import TREATMENT, Identity, arm_key, digest, varying_keys, without
 
 SHORT_NAMES = {
     "schedule.cutoff_epoch": "cutoff",
@@ -43,6 +43,7 @@ class Entry:
 
 @dataclass(eq=False)
 class Arm:
+    key: str
     settings: Identity  # all but the seed and the probe
     by_seed: dict[int, Entry] = field(default_factory=dict)
     name: str = ""
@@ -147,8 +148,8 @@ def _group(entries: Iterable[Entry]) -> list[Arm]:
     arms: dict[str, Arm] = {}
     # Where a run exists twice, the finished and probed copy comes last and stays.
     for run in sorted(entries, key=lambda r: (r.status in FINAL, bool(r.identity["gde.enabled"]))):
-        settings = without(run.identity, "seed", "gde.")
-        arm = arms.setdefault(digest(settings), Arm({"model": run.label} | settings))
+        key, settings = arm_key(run.identity), without(run.identity, "seed", "gde.")
+        arm = arms.setdefault(key, Arm(key, {"model": run.label} | settings))
         arm.by_seed[run.identity["seed"]] = run
     plain = {_context(arm): arm for arm in arms.values() if arm.schedule == "none"}
     for arm in arms.values():

@@ -125,8 +125,10 @@ def draw_pruning(table: pd.DataFrame) -> Figure:
 
 def _numeric_key(results: Results, arms: list[Arm]) -> str | None:
     key = results.study.get("key") or (results.shown[0] if len(results.shown) == 1 else None)
-    points = [(arm.schedule, arm.settings.get(key or "")) for arm in arms]
-    values = [value for _, value in points if value is not None]
+    if key is None:
+        return None
+    points = [(arm.schedule, arm.settings.get(key)) for arm in arms]
+    values = [arm.settings[key] for arm in arms if key in arm.settings]
     numeric = values and all(type(value) in (int, float) for value in values)
     return key if numeric and len(set(points)) == len(points) and len(arms) <= MAX_ARMS else None
 

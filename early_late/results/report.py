@@ -3,7 +3,13 @@
 from pathlib import Path
 
 from early_late.errors import UserError
-from early_late.files import make_folder, output_path, read_json, write_text
+from early_late.files import (
+    make_folder,
+    output_path,
+    read_json,
+    refuse_to_replace_results,
+    write_text,
+)
 from early_late.results import figures
 from early_late.results.collect import Results, collect
 from early_late.results.curves import gradient_table
@@ -23,10 +29,8 @@ def report_command(paths: list[Path], output_dir: str | None) -> int:
         output = paths[0].absolute()
     elif (output / "sweep.json").exists() and [output.resolve()] != [p.resolve() for p in paths]:
         raise UserError(f"{output} holds a sweep's own results. Choose another output_dir.")
-    ours = any((output / name).exists() for name in ("sweep.json", "report.html"))
-    for name in ("results.csv", "table.md", "table.tex"):
-        if (output / name).exists() and not ours:
-            raise UserError(f"A report would replace {output / name}. Add output_dir=FOLDER.")
+    if not any((output / name).exists() for name in ("sweep.json", "report.html")):
+        refuse_to_replace_results(output, "comparison")
     report(paths, output)
     say(f"Report: {short(output / 'report.html')}")
     return 0

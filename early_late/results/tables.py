@@ -12,6 +12,7 @@ from early_late.files import write_text
 from early_late.results.collect import Arm, Results, spell
 from early_late.results.statistics import Difference, holm
 from early_late.runs.folder import METRICS
+from early_late.runs.identity import TREATMENT, digest, without
 
 LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
@@ -111,15 +112,18 @@ def tuning_table(results: Results) -> Table | None:
     if not results.picks:
         return None
     key = results.study["tune_key"]
-    chosen = [_arm_of(pick["settings"], results) for pick in results.picks]
-    plain = next((arm for arm in chosen if arm and arm.schedule == "none"), None)
+    arms = {arm.key: arm for arm in results.arms}
+    chosen = [arms.get(pick["arm"]) for pick in results.picks]
+    # Where no dropout was tuned too, an arm meets it at its own best value.
+    plain = {_untuned(arm, key): arm for arm in chosen if arm and arm.schedule == "none"}
     rows = []
     for pick, arm in zip(results.picks, chosen, strict=True):
         if arm is not None:
             scores = [
                 _number(s or math.nan, ".2f") or "diverged" for _, s in pick["validation_accuracy"]
             ]
-            gain = arm.minus(None if arm is plain else plain or arm.baseline, results.metric)
+            rival = plain.get(_untuned(arm, key), arm.baseline)
+            gain = arm.minus(None if rival is arm else rival, results.metric)
             rows.append([arm.name, *scores, f"{gain}" if gain.n else ""])
     values = [spell(value) for value, _ in results.picks[0]["validation_accuracy"]]
     caption = (
@@ -129,12 +133,8 @@ def tuning_table(results: Results) -> Table | None:
     return Table(["Chosen", *values, "Δ from none"], rows, caption)
 
 
-def _arm_of(settings: dict[str, Any], results: Results) -> Arm | None:
-    wanted = {"schedule.name" if k == "schedule" else k: v for k, v in settings.items()}
-    for arm in results.arms:
-        if all(arm.settings.get(k, v) == v for k, v in wanted.items() if v is not None):
-            return arm
-    return None
+def _untuned(arm: Arm, tuned_key: str) -> str:
+    return digest(without(arm.settings, *TREATMENT, tuned_key))
 
 
 def _count(arm: Arm, gain: Difference) -> str:

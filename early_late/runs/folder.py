@@ -90,8 +90,9 @@ class RunFolder:
         """Refuse a folder that holds anything else. Returns whether it is this run's already."""
         there = self.description().get("identity")
         if there is None:
-            ours = ("config.yaml", "summary.json", "checkpoint.pt", "sweep.json", *COLUMNS)
-            for name in filter(lambda name: (self.path / name).exists(), ours):
+            ours = ("config.yaml", "summary.json", "checkpoint.pt", "sweep.json", "train.log")
+            patterns = (*ours, *COLUMNS, "events.out.tfevents.*")
+            for name in (path.name for pattern in patterns for path in self.path.glob(pattern)):
                 raise UserError(
                     f"{self.path} holds a {name} that is not this run's. Choose another output_dir."
                 )

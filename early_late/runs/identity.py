@@ -52,6 +52,11 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
 
 
+def arm_key(identity: Identity) -> str:
+    """The same for runs that differ only in the seed and the probe."""
+    return digest(without(identity, "seed", "gde."))
+
+
 def varying_keys(identities: Iterable[Identity]) -> list[str]:
     """The keys with two values or more. A key that a run does not use has no value."""
     values: dict[str, set[str]] = {}

@@ -9,7 +9,13 @@ from early_late.config.compose import Composer, flatten
 from early_late.config.overrides import MAX_RUNS, make_override
 from early_late.config.schema import CommandConfig
 from early_late.errors import UserError
-from early_late.files import make_folder, output_path, read_json, write_json
+from early_late.files import (
+    make_folder,
+    output_path,
+    read_json,
+    refuse_to_replace_results,
+    write_json,
+)
 from early_late.runs.folder import FORMAT_VERSION, RunFolder, check_version
 from early_late.runs.identity import (
     Identity,
@@ -47,7 +53,11 @@ class Recipe:
     def arm(self, settings: dict[str, Any]) -> Arm:
         # Arms must last equally long, even where a default depends on the size of the set.
         pinned = {"epochs": self.base.epochs, "batch_size": self.base.batch_size}
-        overrides = [make_override(key, value) for key, value in (pinned | settings).items()]
+        # The plus signs let a study vary an option that a user's model has no config entry for.
+        overrides = [
+            "++" * key.startswith("model.") + make_override(key, value)
+            for key, value in (pinned | settings).items()
+        ]
         return Arm(settings, prepare(self.composer.config(overrides), settings))
 
     def refuse_typed(self, keys: set[str], reason: str) -> None:
@@ -84,11 +94,10 @@ class StudyFolder:
                     f"{differences(there['identity'], self.identity)}.\n"
                     "Choose another output_dir, or leave it out to get a new folder."
                 )
-        for name in ("identity.json", "results.csv", "report.html"):
-            if (self.path / name).exists() and not manifest.is_file():
-                raise UserError(
-                    f"{self.path} holds other results ({name}). Choose another output_dir."
-                )
+        elif (self.path / "identity.json").exists():
+            raise UserError(f"{self.path} holds other results: a run. Choose another output_dir.")
+        else:
+            refuse_to_replace_results(self.path, self.identity["study.name"])
 
     def claim(self, study: dict[str, Any]) -> None:
         """Call this with the folder's lock held."""

@@ -119,8 +119,8 @@ class Diagnosis:
         self.folder.describe(study, final, [])
         self._train(final, "Confirming on the test split")
         pairs = ((chosen, none), (other_lr, none), (chosen, other_lr), (chosen, always))
-        gain, lr_gain, over_lr, over_standard = (self._compare(a, b, True) for a, b in pairs)
-        findings = verdict.Findings(standard, gain, lr_gain, over_lr, over_standard)
+        measured = [self._compare(a, b, True) for a, b in (*pairs, (always, none))]
+        findings = verdict.Findings(standard, *measured)
         conclusion = self._conclude(findings, chosen, other_lr)
         write_json(self.folder.path / "verdict.json", conclusion)
         report([self.folder.path], self.folder.path)
@@ -181,10 +181,12 @@ class Diagnosis:
         plain = {"schedule": "none"} | (
             {"optimizer.lr": lr} if verdict.lr_does_as_well(findings) else {}
         )
-        overrides = self._overrides(dropout if verdict.claims_gain(findings) else plain)
+        advice = dropout if verdict.claims_gain(findings) else plain
+        advice = {"schedule": "standard"} if verdict.prefers_standard(findings) else advice
+        overrides = self._overrides(advice)
         choice = f"{name} {config.dropout.kind} (rate {rate:g}, cutoff at epoch {cutoff:g})"
         text = [*verdict.sentences(findings, choice, lr), f"Use: {self._command(overrides)}"]
-        if verdict.claims_gain(findings) and verdict.lr_does_as_well(findings):
+        if advice is not plain and verdict.lr_does_as_well(findings):
             text.append(f"Or, without dropout: {self._command(self._overrides(plain))}")
         return {
             "format_version": FORMAT_VERSION,

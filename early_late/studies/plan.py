@@ -32,7 +32,7 @@ def plan_study(recipe: Recipe) -> Plan:
     settings = _settings(recipe, study)
     tunes_own_key = study.tune_key == study.key
     skipping = study.skip_unfit and "study.values" not in recipe.composer.typed_keys
-    skipped: list[UserError] = []
+    skipped: dict[str, UserError] = {}
     for setting in settings:
         try:
             if study.tune_key and not tunes_own_key and _matters(study.tune_key, setting):
@@ -42,7 +42,7 @@ def plan_study(recipe: Recipe) -> Plan:
         except UserError as error:
             if not skipping:
                 raise
-            skipped.append(error)
+            skipped.setdefault(setting["schedule"], error)
             plan.notes.append(f"Left out: {first_line(error)}")
     if study.tune_key and tunes_own_key:
         plain = [{"schedule": name} for name in (*study.references, *study.schedules)]
@@ -50,8 +50,9 @@ def plan_study(recipe: Recipe) -> Plan:
 
     plan.arms = _distinct(plan.arms)
     arms = [*plan.arms, *(contest[0].final for contest in plan.contests)]
-    if skipped and all(arm.run.schedule.name == "none" for arm in arms):
-        raise skipped[0]
+    for name in set(study.schedules) - {arm.run.schedule.name for arm in arms}:
+        if name in skipped:  # then the fault is not in the values
+            raise skipped[name]
     dropping = [arm.run.schedule for arm in arms if arm.run.schedule.name != "none"]
     if dropping and not any(schedule.rate for schedule in dropping):
         raise UserError("With dropout.rate=0 every arm is the same run. Choose a rate above 0.")

@@ -9,6 +9,7 @@ from early_late.launch.settings import choose_launcher
 from early_late.launch.supervisor import train_all
 from early_late.runs.console import say, show_location, show_notes
 from early_late.runs.folder import locked
+from early_late.runs.identity import arm_key
 from early_late.studies.arms import (
     FRESH_SEEDS,
     Arm,
@@ -95,4 +96,8 @@ def _pick(
         return None
     best = contest[max(scored, key=lambda pair: pair[0])[1]]
     validation = [[entry.value, score] for entry, score in zip(contest, scores, strict=True)]
-    return best.final, {"settings": best.final.settings, "validation_accuracy": validation}
+    return best.final, {
+        "arm": arm_key(best.final.run.identity),
+        "value": best.value,
+        "validation_accuracy": validation,
+    }

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from early_late.config.compose import Composer, typed_config
+from early_late.config.compose import Composer, plain_errors, typed_config
 from early_late.config.overrides import expand, key_of
 from early_late.data.load import load_data
 from early_late.errors import Stopped, UserError, first_line
@@ -77,20 +77,18 @@ def train(composer: Composer) -> int:
 
 
 def multirun(composer: Composer) -> int:
-    def composer_of(overrides: list[str]) -> Composer:
-        return replace(composer, overrides=overrides)
-
-    first = composer_of(expand(composer.overrides)[0])
-    raw = first.raw()
-    from_yaml = [f"{key}={values}" for key, values in (raw.hydra.sweeper.params or {}).items()]
-    from_yaml = [override for override in from_yaml if key_of(override) not in composer.typed_keys]
+    with plain_errors():
+        raw = replace(composer, overrides=expand(composer.overrides)[0]).raw()
+        from_yaml = [f"{key}={values}" for key, values in (raw.hydra.sweeper.params or {}).items()]
+        from_yaml = [o for o in from_yaml if key_of(o) not in composer.typed_keys]
+        jobs = expand(from_yaml + composer.overrides)
     runs, made = [], {}
-    for overrides in expand(from_yaml + composer.overrides):
+    for overrides in jobs:
         # Composing takes a while, and seeds need not repeat it.
         seeds = [int(o[5:]) for o in overrides if o.startswith("seed=") and o[5:].isdecimal()]
         rest = tuple(o for o in overrides if not (seeds and o.startswith("seed=")))
         if rest not in made:
-            job = composer_of(list(rest))
+            job = replace(composer, overrides=list(rest))
             made[rest] = prepare(job.config(), job.typed_keys)
         run = made[rest]
         runs.append(run.with_seed(seeds[-1], bool(run.config.gde.enabled)) if seeds else run)

@@ -12,6 +12,7 @@ class Findings:
     lr_gain: Difference | None  # of the better other learning rate
     over_lr: Difference | None  # the chosen dropout against that learning rate
     over_standard: Difference | None  # and against standard dropout, unless the model underfits
+    standard_gain: Difference | None = None  # of standard dropout, on test data
 
 
 def regime_of(standard: Difference) -> str:
@@ -24,6 +25,15 @@ def regime_of(standard: Difference) -> str:
 def claims_gain(findings: Findings) -> bool:
     """One test, of one choice, on seeds and examples that had no part in choosing it."""
     return findings.gain is not None and findings.gain.is_gain
+
+
+def prefers_standard(findings: Findings) -> bool:
+    """Standard dropout helped on validation and again on test, and late dropout fell short."""
+    standard = findings.standard_gain
+    if not (findings.standard_on_validation.is_gain and standard and standard.is_gain):
+        return False
+    behind = findings.over_standard is not None and findings.over_standard.high < 0
+    return behind or not claims_gain(findings)
 
 
 def lr_does_as_well(findings: Findings) -> bool:
@@ -52,6 +62,8 @@ def sentences(findings: Findings, choice: str, other_lr: float | None) -> list[s
         )
     if findings.over_standard:
         text.append(f"Against standard dropout, it gives {findings.over_standard}.")
+    if prefers_standard(findings):
+        text.append(f"Standard dropout is the better choice: it gains {findings.standard_gain}.")
     if findings.lr_gain:
         alone = f"optimizer.lr={other_lr:g} without dropout gives {findings.lr_gain}"
         text.append(

@@ -11,7 +11,7 @@ from early_late.training.world import World
 
 @contextmanager
 def cpu_settings(run: Run, world: World, threads: int | None) -> Iterator[None]:
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     threads_before, precision_before = torch.get_num_threads(), matmul.fp32_precision
     stacked = run.stackable and world.size == 1
     # A second thread slows a stack down, and would make its rounding depend on its members.

@@ -64,7 +64,8 @@ class MLPStack:
         self.device, self.smoothing = device, config.label_smoothing
         # One tall product for the first layer pays where oneDNN runs it (see cpu.py). Other
         # libraries gain little, and more often round it differently from a lone member's.
-        self.merge_products = torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        self.merge_products = matmul.fp32_precision == "bf16"
         # All weights lie in one flat tensor and all biases in another: two tensors to update.
         self.places: dict[str, tuple[str, slice, torch.Size]] = {}
         ends = {"weight": 0, "bias": 0}

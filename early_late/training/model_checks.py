@@ -104,9 +104,13 @@ class _RefuseFixedDropout(TorchFunctionMode):
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if "dropout" in getattr(func, "__name__", "") and kwargs.get("training") and kwargs["p"]:
+        name = getattr(func, "__name__", "")
+        rate = kwargs.get("p") if "dropout" in name and kwargs.get("training") else None
+        if name == "scaled_dot_product_attention":
+            rate = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        if rate:
             raise UserError(
-                f"{self.label} calls F.{func.__name__} with a rate of {kwargs['p']} that no "
-                "schedule can reach. Use a torch.nn.Dropout layer there."
+                f"{self.label} calls F.{name} with a rate of {rate} that no schedule can reach. "
+                "Use a torch.nn.Dropout layer there, or take the rate from one's `p`."
             )
         return func(*args, **kwargs)

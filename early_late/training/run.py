@@ -48,8 +48,8 @@ class Run:
         if not self.config.gde.enabled:
             return frozenset()
         last = self.total_steps - 1
-        later = np.geomspace(last, max(1, last / 256), self.config.gde.points - 1)
-        return frozenset([0, *later.round().astype(int).tolist()])
+        later = np.geomspace(max(1, last), max(1, last / 256), self.config.gde.points - 1)
+        return frozenset([0, *later.round().clip(max=last).astype(int).tolist()])
 
     def steps(self, epochs: float | None) -> int:
         return round((epochs or 0) * self.steps_per_epoch)

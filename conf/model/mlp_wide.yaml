@@ -1,0 +1,6 @@
+defaults:
+  - mlp
+  - _self_
+
+width: 256
+depth: 3
