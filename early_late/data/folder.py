@@ -92,7 +92,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     inner = [set(_subfolders(path)) for path in children.values()]
     if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
         raise UserError(
-            f"The folders in {root} ({', '.join(list(children)[:3])}) all hold the same subfolders. "
+            f"The folders in {root} ({', '.join(list(children)[:3])}) have the same subfolders. "
             "If they are splits, name them train, val and test; if classes, move them to train/."
         )
     return {"train": root}  # where a folder called train holds pictures of trains
