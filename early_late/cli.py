@@ -23,14 +23,14 @@ early-late: does early or late dropout help your model?
 Commands
   train [key=value ...]      train one run; with -m, a grid of runs
   sweep [key=value ...]      run a study over paired seeds and draw its figure
-  diagnose [key=value ...]   name the regime, and confirm the best setting on fresh seeds
-  report DIR...              tables, figures and report.html from finished or partial runs
+  diagnose [key=value ...]   name the regime, and confirm the best setting
+  report DIR...              tables, figures and a page from folders of runs
   evaluate RUN               measure a finished run again
   prune RUN... [draws=30]    accuracy against the hidden units kept
 
 Examples
   early-late train
-  early-late train model=vit_micro schedule=late schedule.cutoff_epoch=4 dropout.rate=0.2
+  early-late train model=vit_micro schedule=late schedule.cutoff_epoch=4
   early-late train -m schedule=none,standard,early seed=0,1,2
   early-late sweep dry_run=true
   early-late sweep study=rate study.seeds=5 'study.values=[0.05,0.1,0.3]'
@@ -40,10 +40,10 @@ Groups
 {groups}
 
 Options
-  output_dir=DIR             where results go; by default a new folder under outputs/
+  output_dir=DIR             where results go, if not under outputs/
   --cfg job                  print every key with its value, and stop
-  --config-dir DIR           read your own YAML files there; --config-name NAME picks one
-  hydra/launcher=NAME        joblib (the default), submitit_slurm or submitit_local
+  --config-dir DIR           your own YAML files; --config-name NAME picks one
+  hydra/launcher=NAME        joblib (default), submitit_slurm, submitit_local
   --version
 
 Run the same command again to resume it.

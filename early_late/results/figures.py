@@ -129,7 +129,8 @@ def _numeric_key(results: Results, arms: list[Arm]) -> str | None:
         return None
     points = [(arm.schedule, arm.settings.get(key)) for arm in arms]
     values = [arm.settings[key] for arm in arms if key in arm.settings]
-    numeric = values and all(type(value) in (int, float) for value in values)
+    enough = results.study.get("key") or len(set(map(repr, values))) > 2  # to make a curve
+    numeric = enough and values and all(type(value) in (int, float) for value in values)
     return key if numeric and len(set(points)) == len(points) and len(arms) <= MAX_ARMS else None
 
 

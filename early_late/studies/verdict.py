@@ -69,6 +69,6 @@ def sentences(findings: Findings, choice: str, other_lr: float | None) -> list[s
         text.append(
             f"A learning rate alone does as well: {alone}. Tune that first."
             if lr_does_as_well(findings)
-            else f"The better of the other learning rates tried, {alone}."
+            else f"Of the other learning rates tried, this did best: {alone}."
         )
     return [*text, "Brackets are 95% intervals over seeds and held-out examples together."]

@@ -117,6 +117,6 @@ def _tidy(epochs: float) -> float:
 def _describe(config: Config, data: Data, per_epoch: int) -> str:
     return (
         f"{config.dataset.name}: {len(data.train):,} training and {len(data.held_out):,} "
-        f"{config.dataset.evaluate_on} examples, {len(data.train.classes):,} classes; "
+        f"{config.dataset.evaluate_on} examples, {len(data.train.classes):,} classes.\n"
         f"{config.epochs} epochs of {per_epoch:,} steps at batch {config.batch_size}."
     )

@@ -57,9 +57,10 @@ class Record:
 
     def add_epoch(self, step: int, metrics: Row, correct: np.ndarray) -> None:
         run = self.run
+        previous = run.steps(self.epochs[-1]["epoch"]) if self.epochs else 0
         row = {
             "epoch": step // run.steps_per_epoch,
-            "dropout_rate": fmean(map(run.schedule.at, range(step - run.steps_per_epoch, step))),
+            "dropout_rate": fmean(map(run.schedule.at, range(previous, step))),
             "lr": run.lr_at(step - 1),
         } | metrics
         self.epochs.append(row)
