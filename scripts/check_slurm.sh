@@ -72,3 +72,11 @@ wait "$submitter"
 [ "$(grep -l Resumed cluster/runs/*/train.log | wc -l)" = 6 ]
 cmp local/results.csv cluster/results.csv
 echo "Both jobs were requeued and resumed, and results.csv equals the local sweep's."
+
+"${sweep[@]}" output_dir=cancelled hydra/launcher=submitit_slurm > cancelled.txt &
+submitter=$!
+wait_for '[ "$(squeue -h -r -t running | wc -l)" = 2 ] && ls cancelled/runs/*/train.log &> /dev/null'
+scancel "$(squeue -h -r -t running -o %i | head -n 1)"
+wait "$submitter" && exit 1
+[ "$(grep -c ,finished, cancelled/results.csv)/$(grep -c ,failed, cancelled/results.csv)" = 3/3 ]
+echo "A cancelled job was reported as failed, and the other one finished."

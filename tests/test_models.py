@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import torchvision
 from helpers import COMMAND, TINY, prepared, summary, trainer_of, weights, write_images
 
 from early_late.config import packaged_options
@@ -163,6 +164,21 @@ def test_pretrained_starts_from_the_hubs_weights():
     ).stack.model
     assert torch.equal(model.layer3[0].conv1.weight, expected)
     assert (model.conv1.in_channels, model.fc.out_features) == (1, 10)
+
+
+def test_a_pretrained_torchvision_model_is_fitted_to_the_dataset(monkeypatch):
+    downloaded = torchvision.models.squeezenet1_1().state_dict()
+    monkeypatch.setattr(
+        torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: downloaded
+    )
+    write_images("images", 3)
+    options = ["dataset=folder", "dataset.root=images", "dataset.cache=cache", "dataset.channels=1"]
+    options += ["model=torchvision", "model.name=squeezenet1_1", "model.pretrained=true"]
+    model = trainer_of(prepared(*options)).stack.model
+    torch.testing.assert_close(
+        model.features[0].weight, downloaded["features.0.weight"].sum(1, True)
+    )
+    assert model(torch.zeros(3, 1, 32, 32)).shape == (3, 2)
 
 
 def test_a_checkpoint_gives_the_starting_weights(run, refused):

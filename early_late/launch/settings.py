@@ -38,6 +38,7 @@ def choose_launcher(raw: DictConfig) -> Launcher:
         raise UserError("A job is one process. To spread one run over many, use torchrun.")
     if kind == "Slurm":  # the login node's devices do not matter
         node["max_num_timeout"] = node["max_num_timeout"] or MAX_REQUEUES
+        node["submitit_folder"] = "${hydra.sweep.dir}/.submitit/%j"  # where we look for job ids
         return Launcher(kind, node, 1)
 
     on_gpu = pick_device(raw.device).type != "cpu"

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from early_late.errors import Stopped, UserError
 from early_late.files import make_folder, write_json
+from early_late.launch import slurm
 from early_late.launch.jobs import Job, JobFiles, group_runs
 from early_late.launch.settings import Launcher
 from early_late.runs.console import console, progress_bar, say, short
@@ -111,15 +112,20 @@ class _Supervisor:
             ) as process,
         ):
             try:
-                self._wait(batch, lambda: process.poll() is None, 0.1)
-                # submitit stops waiting at the first job that fails.
-                self._wait(batch, lambda: self._busy(batch), 0.5)
-                self._wait(batch, lambda: self._slurm("squeue", "-h"), SLURM_POLL_SECONDS)
+                if self.launcher.kind == "Slurm":
+                    # Ask Slurm itself: submitit gives up at the first job that fails, and on a
+                    # cluster without accounting it never notices one that was killed.
+                    self._wait(batch, lambda: process.poll() is None and not self._ids(), 0.5)
+                    self._wait(batch, lambda: slurm.any_queued(self._ids()), SLURM_POLL_SECONDS)
+                else:
+                    self._wait(batch, lambda: process.poll() is None, 0.1)
+                    self._wait(batch, lambda: self._busy(batch), 0.5)  # jobs that outlive it
             finally:
                 self._clear_away(process, batch)
         if self.stop:
-            self._slurm("scancel")
-            if self.launcher.kind != "Slurm":  # whose jobs are still saving
+            if self.launcher.kind == "Slurm":
+                slurm.cancel(self._ids())
+            else:
                 shutil.rmtree(self.folder, ignore_errors=True)
             raise Stopped(self.stop.signal_number)
 
@@ -149,13 +155,9 @@ class _Supervisor:
         going = [files for files in batch if files.started() and not files.ended()]
         return any(self.jobs[files].runs[0].folder.is_busy() for files in going)
 
-    def _slurm(self, *command: str) -> bool:
-        """Run a Slurm command on our jobs. Returns whether it printed anything."""
-        ids = {path.name.split("_")[0] for path in self.folder.glob(".submitit/*/*_submitted.pkl")}
-        if self.launcher.kind != "Slurm" or not ids:
-            return False
-        jobs = sorted(ids) if command[0] == "scancel" else [f"--jobs={','.join(ids)}"]
-        return bool(subprocess.run([*command, *jobs], capture_output=True).stdout.strip())
+    def _ids(self) -> list[str]:
+        submitted = self.folder.glob(".submitit/*/*_submitted.pkl")
+        return sorted({path.name.split("_")[0] for path in submitted})
 
     def _fail(self, files: JobFiles, reason: str, unless_failed: bool = False) -> None:
         for folder in (run.folder for run in self.jobs[files].runs):

@@ -152,7 +152,7 @@ def _against_key(axes: Axes, arms: list[Arm], key: str, metric: str, references:
     ]
     values = sorted({arm.settings[key] for arm in arms if arm.schedule not in flat})
     for name, members in series.items():
-        style: dict[str, Any] = {"color": COLOURS[name], "label": _legend_name(name)}
+        style: dict[str, Any] = {"color": COLOURS[name], "label": _legend_name(members[0])}
         means, margins = zip(*(_point(arm, metric, paired) for arm in members), strict=True)
         if name in flat:
             axes.axhline(means[0], linestyle=":" if name == "none" else "--", **style)
@@ -230,8 +230,9 @@ def _colours(arms: list[Arm]) -> list[Any]:
     return [shade_of.get(index, COLOURS[name]) for index, name in enumerate(schedules)]
 
 
-def _legend_name(schedule: str) -> str:
-    return "no dropout" if schedule == "none" else f"{schedule} dropout"
+def _legend_name(arm: Arm) -> str:
+    kind = arm.settings.get("dropout.kind", "dropout").replace("input", "input dropout")
+    return "no dropout" if arm.schedule == "none" else f"{arm.schedule} {kind.replace('_', ' ')}"
 
 
 def _title(
