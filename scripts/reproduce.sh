@@ -8,20 +8,20 @@ command_of() {
   case "$1" in
     diagnose) echo diagnose ;;
     diagnose_overfit) echo diagnose experiment=overfit ;;
+    cutoff_more_seeds) echo "sweep seed=10 study.seeds=40 study.values=[1,2,3] study.references=[none]" ;;
     *) echo "sweep study=$1" ;;
   esac
 }
 
 [ $# -gt 0 ] || set -- diagnose diagnose_overfit cutoff lr gradients rate warmup batch_size shape \
-  strategy late kind
+  strategy late kind cutoff_more_seeds
 for name in "$@"; do
   from="outputs/published/$name" to="outputs/reference/$name" started=$SECONDS
   read -ra command <<< "$(command_of "$name")"
   scripts/run.sh "${command[@]}" "output_dir=$from"
   echo "$name took $((SECONDS - started)) s."
   mkdir -p "$to"
-  figure="$(basename "$name" _overfit)"
-  case "$name" in gradients*) figure=gradients ;; esac
+  figure="${name%_overfit}"
   for file in results.csv table.md verdict.json "$figure.png" "$figure.pdf"; do
     [ ! -e "$from/$file" ] || cp "$from/$file" "$to/"
   done

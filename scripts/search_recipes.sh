@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The search for small recipes in which early dropout beats a tuned learning rate, or dropout lowers
-# early GDE. It reads validation data only, and copies its tables to outputs/reference/search/.
+# early GDE. It chooses on validation data, and copies its tables to outputs/reference/search/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p outputs/reference/search
@@ -40,3 +40,8 @@ for model in vit_micro mixer_micro resnet_micro; do
 done
 gde vit_micro_depth model=vit_micro epochs=2 dropout.kind=stochastic_depth dropout.rate=0.5
 gde vit_micro_augmented "${strong[@]}" model=vit_micro batch_size=1024 epochs=6
+
+# The most promising recipe for each question, on the test split and 10 fresh seeds.
+accuracy confirmed_vit_micro model=vit_micro epochs=2 optimizer.lr=0.012 'seed=range(100,110)' \
+  dataset.evaluate_on=test
+gde confirmed_resnet_micro model=resnet_micro epochs=2 seed=100 study.seeds=10 dataset.evaluate_on=test
