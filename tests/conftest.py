@@ -70,11 +70,16 @@ def refused(capsys, tmp_path):
 
 
 @pytest.fixture
-def released_folders(empty_folder, monkeypatch):
-    """Unpacks the folders that version 0.1.0 wrote. fixtures/README.md lists them."""
-    monkeypatch.delitem(sys.modules, "own_net", raising=False)
-    with tarfile.open(Path(__file__).parent / "fixtures/format_1.tar.xz") as archive:
-        archive.extractall(filter="data")
+def unpack_release(empty_folder, monkeypatch):
+    """Unpacks the folders of one format version. fixtures/README.md lists them."""
+
+    def unpack(version):
+        for module in ("own_net", "own_code", "own_loop"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
+        with tarfile.open(Path(__file__).parent / f"fixtures/format_{version}.tar.xz") as archive:
+            archive.extractall(filter="data")
+
+    return unpack
 
 
 @pytest.fixture

@@ -342,7 +342,8 @@ def test_predictions_give_the_recorded_accuracy_and_an_edited_model_is_refused(r
         load_run("out")
 
 
-def test_folders_of_the_first_format_load(released_folders):
+def test_folders_of_the_first_format_load(unpack_release):
+    unpack_release(1)
     results = load_results("sweep")
     pd.testing.assert_frame_equal(results.drop(columns="path"), pd.read_csv("sweep/results.csv"))
     loaded, birds = load_run(results["path"][0]), pd.read_csv(FILES / "penguins.csv").dropna()

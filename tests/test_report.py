@@ -111,7 +111,8 @@ def test_runs_from_other_devices_and_versions_are_pointed_out(run):
 
 
 @pytest.mark.parametrize("place", ["sweep/mine", "sweep/runs/mine", "sweep/more/mine"])
-def test_a_run_trained_into_a_sweeps_folder_is_reported(run, released_folders, place):
+def test_a_run_trained_into_a_sweeps_folder_is_reported(run, unpack_release, place):
+    unpack_release(1)
     run("train", *PENGUINS, "schedule=late", f"output_dir={place}")
     run("report", "sweep", "output_dir=report")
     assert pd.read_csv("report/results.csv")["schedule"].value_counts().to_dict() == {

@@ -1,4 +1,4 @@
-"""Folders that earlier releases wrote open in every command."""
+"""Folders that version 0.1.0 wrote open in every command."""
 
 import shutil
 from importlib.metadata import version
@@ -14,7 +14,10 @@ from early_late.accelerators import kernels
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.load import load_data
 
-pytestmark = pytest.mark.usefixtures("released_folders")
+
+@pytest.fixture(autouse=True)
+def folders(unpack_release):
+    unpack_release(1)
 
 
 @pytest.mark.parametrize("name", ["sweep", "diagnosis"])
