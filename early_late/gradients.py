@@ -76,8 +76,9 @@ def mean_gradient(
     The device holds one copy of the gradient meanwhile, as it does in a training step.
     """
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device, dtype = parameters[0].device, torch.promote_types(parameters[0].dtype, torch.float32)
-    sizes = [parameter.numel() for parameter in parameters]
+    device = parameters[0].device
+    dtype = torch.promote_types(parameters[0].dtype.to_real(), torch.float32)
+    sizes = [_as_real(parameter).numel() for parameter in parameters]
     total = torch.zeros(sum(sizes), dtype=dtype, device=device)
     counts = []
     for batch in batches:
@@ -143,7 +144,8 @@ def _add_gradient(
     """Add each parameter's gradient to its total as soon as it is known, and free it."""
 
     def add(total: Tensor, gradient: Tensor) -> Tensor:
-        total.view(gradient.shape).add_(gradient.to(total.device), alpha=weight)
+        real = _as_real(gradient)
+        total.view(real.shape).add_(real.to(total.device), alpha=weight)
         return gradient if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
 
     _check_graph(loss)
@@ -153,6 +155,10 @@ def _add_gradient(
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _check_graph(loss: Tensor) -> None:

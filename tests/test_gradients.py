@@ -142,6 +142,21 @@ def test_sparse_tied_and_unused_parameters():
     assert asdict(measured) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("real_first", [False, True])
+def test_complex_weights_count_with_both_their_parts(real_first):
+    class Spectral(nn.Linear):
+        def forward(self, x):
+            return (x.cfloat() @ self.weight.conj().T + self.bias).abs()
+
+    torch.manual_seed(0)
+    first = nn.Linear(5, 5) if real_first else nn.Identity()
+    model, data = nn.Sequential(first, Spectral(5, 3, dtype=torch.cfloat)), make_case(False)[1][:4]
+    flat = [flat_gradient(model, cross_entropy(model(x), y)) for x, y in data]
+    gradients = [torch.cat([gradient.real, gradient.imag]) for gradient in flat]
+    measured = measure_gradients(model, cross_entropy, data, data)
+    assert asdict(measured) == pytest.approx(naive_stats(gradients, sum(gradients) / 4), rel=1e-5)
+
+
 class Checkpointed(nn.Sequential):
     reentrant = False
 
