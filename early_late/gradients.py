@@ -96,11 +96,9 @@ def mean_gradient(
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Put the model in training mode, and afterwards undo all that forward passes change."""
     modes = [(module, module.training) for module in model.modules()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+    # named_buffers() would leave out those that are None.
+    buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     device = next(model.parameters()).device
     devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
@@ -111,6 +109,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             torch.random.fork_rng(devices, device_type=device_type),
             torch.inference_mode(False),
             torch.enable_grad(),
+            attributes_kept(model.modules()),  # such as the length of a cached buffer
         ):
             yield
     finally:
@@ -118,10 +117,26 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy_state)
         for module, training in modes:
             module.training = training
-        for module, name, buffer, saved in buffers:
+        for buffer, saved in values:
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(saved)
-            setattr(module, name, buffer)
+        for module, originals in buffers:
+            for name in set(module._buffers.keys()) - set(originals):
+                delattr(module, name)
+            for name, original in originals.items():
+                module._buffers[name] = original
+
+
+@contextmanager
+def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
+    """Undo assignments to the objects' attributes."""
+    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for attributes, originals in saved:
+            attributes.clear()
+            attributes.update(originals)
 
 
 def check_measurable(model: nn.Module) -> None:

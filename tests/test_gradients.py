@@ -224,6 +224,26 @@ def test_measuring_changes_nothing():
     assert model[0].weight.grad is None
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_buffer_that_a_forward_pass_fills_is_emptied_again(declared):
+    class Centered(nn.Linear):
+        ready = False
+
+        def forward(self, x):
+            if not self.ready:
+                self.register_buffer("center", x.mean(0))
+                self.ready = True
+            return super().forward(x - self.center)
+
+    model, data = Centered(5, 3), make_case(batch_norm=False)[1]
+    if declared:
+        model.register_buffer("center", None)
+    measure_gradients(model, cross_entropy, data, data)
+    assert getattr(model, "center", "absent") == (None if declared else "absent")
+    model(data[1][0])
+    assert torch.equal(model.center, data[1][0].mean(0))
+
+
 def test_a_spent_iterator_is_refused():
     model, data = make_case(batch_norm=False)
     once = iter(data)
