@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from early_late.dropout.sites import nothing_dropped, unwrap
 from early_late.gradient_statistics import GradientStats, Sample, compare
-from early_late.losses import Batch, LossFunction, loss_of_batch
+from early_late.losses import Batch, ExamplesApart, LossFunction, WeightedLoss, loss_of_batch
 
 BatchLoss = Callable[[Any], tuple[Tensor, float]]  # gives a batch's loss and its weight
 SAMPLE_PARTS = 32  # enough to tell the noise of a sample; each costs a copy of the gradient
@@ -37,12 +37,13 @@ def measure_gradients(
     """
     model = unwrap(model)
     updates = ([batch] for batch in batches)
-    return measure_updates(model, partial(loss_of_batch, model, loss_fn), updates, [full_data])
+    loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
+    return measure_updates(model, loss, updates, [full_data])
 
 
 def measure_updates(
     model: nn.Module,
-    batch_loss: BatchLoss,
+    loss: WeightedLoss,
     updates: Iterable[Iterable[Any]],
     reference_parts: Iterable[Iterable[Any]],
     reference_share: float = 1.0,
@@ -53,16 +54,25 @@ def measure_updates(
     The batches of the reference come in parts, which hold `reference_share` of the training set.
     """
     check_measurable(model)
-    gradient_of = partial(mean_gradient, model, batch_loss, sum_over_ranks=sum_over_ranks)
+    gradient_of = partial(mean_gradient, model, loss, sum_over_ranks=sum_over_ranks)
     # Compiled code would hide the loss's denominator, and compile again for the rates of zero.
     with undisturbed(model), torch.compiler.set_stance("force_eager"):
         sample = Sample()
         with nothing_dropped(model):
             for part in reference_parts:
-                sample.add(*gradient_of(part))
+                sample.add(*gradient_of(loss.checked(part, partial(_trial_gradient, model, loss))))
         reference = sample.reference(reference_share)
         del sample  # it holds two copies of the gradient
         return compare((gradient_of(update)[0] for update in updates), reference)
+
+
+def _trial_gradient(model: nn.Module, loss: WeightedLoss, batch: Any) -> Tensor:
+    """This rank's gradient for the check of the loss, without what ties examples together."""
+    with undisturbed(model), ExamplesApart():
+        for module in model.modules():
+            if isinstance(module, nn.SyncBatchNorm):  # it bypasses F.batch_norm in training mode
+                module.eval()
+        return mean_gradient(model, lambda b: (loss.loss_of(b), 1), [batch], lambda t: t)[0]
 
 
 def mean_gradient(

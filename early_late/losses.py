@@ -1,6 +1,8 @@
 """A batch's loss and what it was divided by, so that batches add up to the whole set's loss."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,56 +12,118 @@ from torch.overrides import TorchFunctionMode
 Batch = tuple[Any, Any] | Mapping[str, Any]
 # Gives the loss of a batch, or its (sum, count).
 LossFunction = Callable[[Any, Any], Tensor | tuple[Tensor, Any]]
+TOLERANCE = 0.02  # as a share of the gradient's norm; above the rounding of bfloat16
 
 
-def loss_of_batch(
-    model: nn.Module, loss_fn: LossFunction | None, batch: Batch
-) -> tuple[Tensor, float]:
-    """Run the model on a pair or a dict, and give the loss and its weight among batches."""
+def loss_of_batch(model: nn.Module, loss_fn: LossFunction | None, batch: Batch) -> Any:
+    """Run the model on a pair or a dict, and give the loss or its (sum, count)."""
     device = next(parameter for parameter in model.parameters() if parameter.requires_grad).device
     if isinstance(batch, Mapping):
-        return _loss_of_dict(model, loss_fn, {key: _to(batch[key], device) for key in batch})
+        if loss_fn is not None and "labels" not in batch:
+            raise ValueError(
+                "The batch has no 'labels' for loss_fn. Add them, or pass loss_fn=None."
+            )
+        batch = {key: _to(batch[key], device) for key in batch}
+        outputs = model(**batch)
+        return _own_loss(outputs) if loss_fn is None else loss_fn(outputs, batch["labels"])
     if loss_fn is None:
         raise ValueError("(inputs, targets) batches need a loss. Give a loss_fn, or dict batches.")
     inputs, targets = batch
-    return loss_and_count(loss_fn, model(_to(inputs, device)), _to(targets, device))
+    return loss_fn(model(_to(inputs, device)), _to(targets, device))
 
 
-def loss_and_count(loss_fn: LossFunction, outputs: Any, targets: Any) -> tuple[Tensor, float]:
-    """A batch's loss, and its weight among batches: the tokens, say, that it is the mean of."""
-    loss, count = counted(lambda: loss_fn(outputs, targets))
-    return loss, len(targets) if count is None else count
+class WeightedLoss:
+    """Gives a batch's loss and its weight among batches.
+
+    The weight is the count of a (sum, count), or the denominator of one of torch's losses that is
+    returned as it is. Otherwise it is the number of examples, which `checked` verifies.
+    """
+
+    def __init__(self, loss_of: Callable[[Any], Any], argument: str) -> None:
+        """`argument` names the function through which the user can give (sum, count)."""
+        self.loss_of, self.argument = loss_of, argument
+        self.by_examples: bool | None = None  # known from the first batch on
+        self.first_half: Any = None
+
+    def __call__(self, batch: Any) -> tuple[Tensor, float]:
+        with _TorchLosses() as seen:
+            loss = self.loss_of(copy.copy(batch))  # it may pop the labels
+        count = None
+        if isinstance(loss, tuple) and len(loss) == 2:
+            loss, count = loss[0] / float(loss[1]), float(loss[1])
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ValueError("The loss must be one number, or (sum, count). Reduce it.")
+        if count is None:
+            count = seen.denominators.get(loss.grad_fn)
+        if count != 0:
+            by_examples = count is None
+            if self.by_examples not in (None, by_examples):
+                raise self._refusal("The loss is computed in different ways for different batches")
+            self.by_examples = by_examples
+        return loss, self._examples(batch) if count is None else count
+
+    def checked(self, batches: Iterable[Any], gradient_of: Callable[[Any], Tensor]) -> Iterator:
+        """Yield each batch, and once it is used, verify that examples were the right weight.
+
+        Each half is joined to the first batch's first half, since a batch's own halves may be
+        padded alike. Gradients are compared, since an untrained model's losses hardly differ.
+        """
+        for batch in batches:
+            yield batch
+            if not self.by_examples:
+                continue
+            for half in self._halves(batch):
+                if self.first_half is None:
+                    self.first_half = half
+                else:
+                    self._check_sum(self.first_half, half, gradient_of)
+
+    def _check_sum(self, a: Any, b: Any, gradient_of: Callable[[Any], Tensor]) -> None:
+        try:
+            parts = [_map(torch.clone, a), _map(torch.clone, b), _map(_join, a, b)]
+            of_a, of_b, of_both = (gradient_of(part) * self._examples(part) for part in parts)
+        except Exception as error:  # the user's code may fail in any way on a batch that we made
+            raise self._refusal("Parts of the batches could not be joined and run") from error
+        adds_up = (of_a + of_b - of_both).norm() <= TOLERANCE * (of_a.norm() + of_b.norm())
+        if not adds_up and of_both.isfinite().all():  # a diverged model is measured as NaN
+            raise self._refusal("The loss was not seen to be a mean over examples")
+
+    def _halves(self, batch: Any) -> list[Any]:
+        examples = self._examples(batch)
+        if examples == 1:
+            return [batch]
+        middle = examples // 2
+        return [_map(lambda t: t[:middle], batch), _map(lambda t: t[middle:], batch)]
+
+    def _examples(self, batch: Any) -> int:
+        tensors: list[Tensor] = []
+        _map(tensors.append, batch)
+        if not tensors:
+            raise self._refusal("The batch has no tensor to count its examples by")
+        return len(tensors[0])
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"{cause}, so a batch's weight is unknown.\n"
+            f"Give a {self.argument} that returns (sum, count), such as (loss * n, n) for n tokens."
+        )
 
 
-def counted(compute_loss: Callable[[], Any]) -> tuple[Tensor, float | None]:
-    """The loss and its denominator, or None if that cannot be told. It may run a whole model."""
-    with _Reductions() as seen:
-        loss = compute_loss()
-    given_count = None
-    if isinstance(loss, tuple) and len(loss) == 2:
-        loss, given_count = loss
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ValueError("loss_fn must return one number, or (sum, count). Reduce the loss.")
-    if given_count is not None:
-        return loss / float(given_count), float(given_count)
-    return loss, seen.count_of(loss)
+def _map(function: Callable, first: Any, *others: Any) -> Any:
+    """Apply the function to the matching tensors of nested batches. All else is the first's."""
+    if isinstance(first, Tensor) and first.ndim > 0:
+        return function(first, *others)
+    if isinstance(first, Mapping):
+        items = {key: _map(function, first[key], *(o[key] for o in others)) for key in first}
+        return type(first)(items) if isinstance(first, UserDict) else items
+    if isinstance(first, list | tuple):
+        values = [_map(function, *group) for group in zip(first, *others, strict=False)]
+        return type(first)(*values) if hasattr(first, "_fields") else type(first)(values)
+    return first
 
 
-def _loss_of_dict(
-    model: nn.Module, loss_fn: LossFunction | None, batch: dict[str, Any]
-) -> tuple[Tensor, float]:
-    if loss_fn is not None and "labels" not in batch:
-        raise ValueError("The batch has no 'labels' for loss_fn. Add them, or pass loss_fn=None.")
-
-    def compute_loss() -> Any:  # the model is watched too, since the loss may be its own
-        outputs = model(**batch)
-        return _own_loss(outputs) if loss_fn is None else loss_fn(outputs, batch["labels"])
-
-    loss, count = counted(compute_loss)
-    if count is None:
-        tensors = [v for v in batch.values() if isinstance(v, Tensor) and v.ndim > 0]
-        count = len(batch["labels"] if "labels" in batch else tensors[0])
-    return loss, count
+def _join(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([a, b])
 
 
 def _own_loss(outputs: Any) -> Tensor:
@@ -80,71 +144,49 @@ def _to(value: Any, device: torch.device) -> Any:
     return value.to(device, copy=value.is_inference())  # autograd refuses inference tensors
 
 
-class _Reductions(TorchFunctionMode):
-    """Notes each call that reduces to one number, with its denominator: 1 for a sum.
-
-    Watching the calls works the same for a loss module, a partial and a lambda.
-    """
+class _TorchLosses(TorchFunctionMode):
+    """Notes the denominators of torch's losses, be they called by a module, a lambda or a model."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.losses: list[tuple[Tensor, float]] = []  # from torch.nn.functional
-        self.others: list[tuple[Tensor, float]] = []  # from sum() and mean()
+        self.denominators: dict[Any, float] = {}  # by grad_fn, which even `loss += x` replaces
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.ndim == 0 and result.requires_grad:
-            if kwargs.get("reduction") in ("mean", "batchmean", "sum"):
-                self.losses.append((result, _denominator(func, args, kwargs)))
-            elif func in (torch.sum, Tensor.sum):
-                self.others.append((result, 1))
-            elif func in (torch.mean, Tensor.mean) and args:
-                self.others.append((result, args[0].numel()))
+        if kwargs.get("reduction") in ("mean", "batchmean", "sum") and result.requires_grad:
+            self.denominators[result.grad_fn] = _denominator(func, args, kwargs)
         return result
-
-    def count_of(self, loss: Tensor) -> float | None:
-        """None if the calls do not tell."""
-        if not loss.requires_grad:
-            return None
-        losses = _parts_of(loss, self.losses)
-        parts = losses or _parts_of(loss, self.others)
-        if not losses and len(parts) != 1:
-            return None
-        term, count = parts[0]
-        if term is loss or count == 0:
-            return count
-        # The slope tells what happened afterwards: it is 1/n for `term / n`, as in a masked mean.
-        slope = _slope(loss, term)
-        if slope is None or slope == 0 or slope.isnan():
-            return None
-        # A bare sum() or mean() may also be a detail of the loss, as in `x - x.mean()`.
-        if not losses and not torch.allclose(
-            loss.float(), (slope * term).float(), rtol=0.02, equal_nan=True
-        ):
-            return None
-        return count / abs(slope.item())
-
-
-def _parts_of(loss: Tensor, terms: list[tuple[Tensor, float]]) -> list[tuple[Tensor, float]]:
-    """Leave out what was computed but not used, such as a model's loss beside the user's own."""
-    return [(term, n) for term, n in terms if term is loss or _slope(loss, term) is not None]
-
-
-def _slope(loss: Tensor, term: Tensor) -> Tensor | None:
-    return torch.autograd.grad(loss, term, retain_graph=True, allow_unused=True)[0]
 
 
 @torch.no_grad()
 def _denominator(func: Callable, args: tuple, kwargs: dict[str, Any]) -> float:
+    targets, weight = args[-1], kwargs.get("weight")
     if kwargs["reduction"] == "sum":
         return 1
     if kwargs["reduction"] == "batchmean":
         return len(args[0])
-    if "ignore_index" in kwargs and not args[1].is_floating_point():
-        classes = args[1][args[1] != kwargs["ignore_index"]]
-        weight = kwargs["weight"]
+    if "ignore_index" in kwargs and not targets.is_floating_point():
+        ignored = -100 if kwargs["ignore_index"] is None else kwargs["ignore_index"]
+        classes = targets[targets != ignored]
         return len(classes) if weight is None else float(weight[classes.long()].sum())
+    if func is nn.functional.mse_loss and weight is not None:
+        return float(weight.sum())
     return func(*args, **kwargs | {"reduction": "none"}).numel()
+
+
+class ExamplesApart(TorchFunctionMode):
+    """Makes an example's loss independent of its batch: no batch statistics, and constant noise."""
+
+    NOISE = (torch.rand, torch.randn, torch.rand_like, torch.randn_like, Tensor.normal_)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.batch_norm and kwargs["training"]:
+            return args[0].asinh()  # acts on each value alone, and keeps a deep model in range
+        result = func(*args, **kwargs)
+        return result.detach().fill_(0.5) if func in self.NOISE else result

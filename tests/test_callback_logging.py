@@ -72,9 +72,10 @@ class Busy(Classifier):
         super().__init__(nn.BatchNorm1d)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
         self.calls, self.losses, self.history = 0, [], {"targets": []}
+        self.generator = torch.Generator().manual_seed(0)
 
     def training_step(self, batch, batch_idx):
-        outputs = self.net(batch[0])
+        outputs = self.net(batch[0] + torch.rand(1, generator=self.generator))
         loss = cross_entropy(outputs, batch[1])
         self.accuracy(outputs, batch[1])
         self.calls += 1
@@ -194,6 +195,63 @@ def test_measuring_does_not_change_lightnings_training(workers):
     assert busy_run("on", measuring, workers) == busy_run("off", EARLY, workers)
 
 
+class MeanTeacher(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(8, 3).requires_grad_(False)
+
+    def training_step(self, batch):
+        self.teacher.weight.data.lerp_(self.net[3].weight.data, 0.1)
+        return super().training_step(batch)
+
+
+def test_a_training_step_that_averages_a_teacher_needs_gde_loss():
+    loader, module = DataLoader(PAIRS, 4), MeanTeacher()
+    with pytest.raises(ValueError, match=r"changes teacher.weight.\nPass gde_loss"):
+        fit(module, loader, NO_MASKS)
+    torch.testing.assert_close(module.state_dict(), MeanTeacher().state_dict(), rtol=0, atol=0)
+    fit(module, loader, NO_MASKS | {"gde_loss": Classifier.training_step})
+    fit(unmeasured := MeanTeacher(), loader, NO_MASKS | {"gde_every": None})
+    torch.testing.assert_close(module.state_dict(), unmeasured.state_dict(), rtol=0, atol=0)
+
+
+def test_a_generator_out_of_reach_needs_gde_loss():
+    rng = random.Random(0)
+
+    class Jitters(Classifier):
+        def training_step(self, batch):
+            return super().training_step((batch[0] + rng.random(), batch[1]))
+
+    with pytest.raises(ValueError, match="Pass gde_loss"):
+        fit(Jitters(), DataLoader(PAIRS, 4), NO_MASKS)
+
+
+def test_a_datamodules_hook_prepares_the_measured_batches():
+    class Doubles(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(PAIRS, 8)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return 2 * batch[0], batch[1]
+
+    doubled = DataLoader(TensorDataset(2 * INPUTS, TARGETS), 8)
+    assert fit(Classifier(), Doubles(), NO_MASKS) == directly(doubled, doubled)
+
+
+def test_lightning_asks_for_the_count_of_a_masked_mean_and_takes_it():
+    def sum_and_count(module, batch):
+        return cross_entropy(module.net(batch[0]), batch[1], reduction="sum"), (batch[1] >= 0).sum()
+
+    class Masked(Classifier):
+        def training_step(self, batch):
+            return torch.div(*sum_and_count(self, batch))
+
+    loader = DataLoader(TensorDataset(INPUTS, TARGETS.where(torch.arange(24) < 19, -100)), 8)
+    with pytest.raises(ValueError, match=r"gde_loss that returns \(sum, count\)"):
+        fit(Masked(), loader, NO_MASKS)
+    assert fit(Masked(), loader, NO_MASKS | {"gde_loss": sum_and_count}) == directly(loader, loader)
+
+
 @pytest.mark.parametrize(
     ("loader", "message"),
     [
@@ -250,6 +308,11 @@ class Tripled(InOrder):
         return 3 * super().compute_loss(*args, **kwargs)
 
 
+def tokens_times(loss, labels):
+    tokens = (labels[:, 1:] != -100).sum()
+    return loss * tokens, tokens
+
+
 def smoothed(outputs, labels):
     return cross_entropy(outputs.logits, labels, label_smoothing=0.2)
 
@@ -258,7 +321,7 @@ def smoothed(outputs, labels):
     ("name", "kind", "options", "loss_fn"),
     [
         ("gpt2", InOrder, {}, None),
-        ("bert", Tripled, {}, lambda outputs, _: 3 * outputs.loss),
+        ("gpt2", Tripled, {}, lambda outputs, y: tokens_times(3 * outputs.loss, y)),
         ("bert", InOrder, {"label_smoothing_factor": 0.2}, smoothed),
     ],
 )
@@ -270,6 +333,31 @@ def test_transformers_measures_the_trainers_own_loss(name, kind, options, loss_f
     assert measured["gdv"] == pytest.approx(expected.gdv, rel=1e-4)
     if name == "bert":  # some Trainers divide a causal loss by the tokens before the shift
         assert measured["gradient_norm"] == pytest.approx(expected.gradient_norm, rel=1e-4)
+
+
+def test_transformers_weighs_a_classifiers_own_loss_by_examples():
+    rows, collator = [row[:2] for row in sentences() if len(row) > 1], partial(collate, "bert")
+    batches = [collator(rows[i : i + 3]) for i in (0, 3, 6)]
+    expected = measure_gradients(tiny_model("bert"), None, batches, [collator(rows)])
+    measured = train(tiny_model("bert"), NO_MASKS, collator, Tripled, rows).state.log_history[0]
+    assert measured["gde"] == pytest.approx(expected.gde, rel=1e-4)
+    assert measured["gradient_norm"] == pytest.approx(3 * expected.gradient_norm, rel=1e-4)
+
+
+def test_transformers_asks_for_the_count_of_a_mixed_loss_and_takes_it():
+    class Penalized(InOrder):
+        def compute_loss(self, model, *args, **kwargs):
+            return super().compute_loss(model, *args, **kwargs) + model.lm_head.weight.norm()
+
+    def gde_loss(model, batch):
+        return tokens_times(model(**batch).loss, batch["labels"])
+
+    collator = partial(collate, "gpt2")
+    with pytest.raises(ValueError, match=r"gde_loss that returns \(sum, count\)"):
+        train(tiny_model("gpt2"), NO_MASKS, collator, Penalized)
+    trainer = train(tiny_model("gpt2"), NO_MASKS | {"gde_loss": gde_loss}, collator, Penalized)
+    expected = measure_gradients(tiny_model("gpt2"), None, cut("gpt2", 3), cut("gpt2", 9))
+    assert column(trainer, "gde") == pytest.approx({0: expected.gde}, rel=1e-4)
 
 
 class SeededCollator:

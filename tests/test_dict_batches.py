@@ -83,9 +83,10 @@ def test_the_models_unused_loss_does_not_weigh_the_batches():
     def first_token(outputs, labels):
         return outputs.logits[:, 0].square().mean()
 
-    model, batches = tiny_model("gpt2"), cut("gpt2", 3)
-    whole = measure_gradients(model, first_token, batches, cut("gpt2", 9))
-    one_by_one = measure_gradients(model, first_token, batches, cut("gpt2", 1))
+    model, [batch] = tiny_model("gpt2"), cut("gpt2", 9)
+    rows = [{key: value[index, None] for key, value in batch.items()} for index in range(9)]
+    whole = measure_gradients(model, first_token, rows, [batch])
+    one_by_one = measure_gradients(model, first_token, rows, rows)
     assert asdict(one_by_one) == pytest.approx(asdict(whole), rel=1e-4)
 
 

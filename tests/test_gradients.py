@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 
 from early_late import measure_gradients
 from early_late.gradient_statistics import Reference, compare
-from early_late.losses import loss_and_count
 
 
 def flat_gradient(model, loss):
@@ -84,12 +83,12 @@ LOSSES = {
     "function": cross_entropy,
     "module": nn.CrossEntropyLoss(WEIGHTS),
     "partial": partial(cross_entropy, weight=WEIGHTS, label_smoothing=0.1),
-    "lambda": lambda o, y: 0.5 * nn.functional.nll_loss(o.log_softmax(1), y, WEIGHTS),
+    "lambda": lambda o, y: nn.functional.nll_loss(o.log_softmax(1), y, WEIGHTS),
     "compiled": lambda o, y: torch.compile(cross_entropy, backend="aot_eager")(o, y),
     "sum": nn.CrossEntropyLoss(reduction="sum"),
     "sum by samples": lambda o, y: cross_entropy(o, y, reduction="sum") / len(y),
-    "masked mean": lambda o, y: token_losses(o, y).sum() / (y >= 0).sum(),
-    "selected mean": lambda o, y: token_losses(o, y)[y >= 0].mean(),
+    "squares": lambda o, y: (o - y[:, None] / 100).square().mean(),
+    "weighted mse": lambda o, y: mse_loss(o[:, 0], o[:, 1], weight=y.abs() + 1.0),
     "selected mse": lambda o, y: mse_loss(o[y >= 0, 0], y[y >= 0].float()),
     "sum and count": lambda o, y: (token_losses(o, y).sum(), (y >= 0).sum()),
 }
@@ -115,11 +114,64 @@ def test_the_result_does_not_depend_on_how_the_data_is_cut(name, size):
     assert asdict(measured) == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_loss_that_hides_its_denominator_is_weighed_by_samples():
-    def loss_fn(outputs, targets):
-        return (outputs - outputs.mean()).norm()
+def masked_mean(outputs, targets):
+    return token_losses(outputs, targets).sum() / (targets >= 0).sum()
 
-    assert loss_and_count(loss_fn, torch.arange(6.0, requires_grad=True), torch.ones(6))[1] == 6
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda o, y: cross_entropy(o, y) + 0.01 * mse_loss(o, torch.zeros_like(o)),
+        lambda o, y: 0.01 * mse_loss(o, torch.zeros_like(o)) + cross_entropy(o, y),
+        lambda o, y: cross_entropy(o, y).add_(0.01 * o.square().mean()),
+        lambda o, y: masked_mean(o, y) + 0.01 * o.square().mean(),
+        lambda o, y: cross_entropy(o, y) if y.min() < 0 else o.square().mean(),
+        lambda o, y: token_losses(o, y).sum(),
+    ],
+)
+@pytest.mark.parametrize(
+    ("lengths", "size"),
+    [([6, 2, 5, 1, 6], 4), ([6, 6, 2, 2], 2), ([6, 6, 6, 6, 6, 1], 2), ([6, 2], 1)],
+    ids=["within a batch", "between batches", "in the last example", "batches of one"],
+)
+def test_padding_under_a_loss_of_ones_own_asks_for_the_count(loss_fn, lengths, size):
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(len(lengths), 5, 6), torch.randint(3, (len(lengths), 6))
+    targets[torch.arange(6) >= torch.tensor(lengths)[:, None]] = -100
+    model = nn.Sequential(nn.Conv1d(5, 3, 1), nn.BatchNorm1d(3))
+    data = list(zip(inputs.split(size), targets.split(size), strict=True))
+    with pytest.raises(ValueError, match=r"loss_fn that returns \(sum, count\)"):
+        measure_gradients(model, loss_fn, data, data)
+
+
+def test_a_mean_over_sequences_of_different_lengths_asks_for_the_count():
+    data = [(torch.randn(4, length, 5), torch.randn(4, length, 3)) for length in (2, 9)]
+    with pytest.raises(ValueError, match="could not be joined"):
+        measure_gradients(nn.Linear(5, 3), lambda o, y: (o - y).square().mean(), data, data)
+
+
+class Latent(nn.Module):
+    def forward(self, x):
+        return torch.distributions.Normal(x, 1).rsample() + torch.randn_like(x)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.BatchNorm1d(16), nn.BatchNorm1d(16, track_running_stats=False), Latent()]
+)
+def test_a_mean_over_examples_is_accepted_with_batch_norm_noise_and_a_penalty(layer):
+    model, data = make_case(batch_norm=False)
+    model[1] = layer
+
+    def loss_fn(outputs, targets):
+        return (outputs - targets[:, None]).square().mean() + model[0].weight.square().sum() / 100
+
+    measured = measure_gradients(model, loss_fn, data, data)
+    model[3].p = 0
+    total = sum(loss_fn(model(x), y) * len(y) for x, y in data)
+    reference = flat_gradient(model, total / 70)
+    model[3].p = 0.3
+    gradients = [flat_gradient(model, loss_fn(model(x), y)) for x, y in data]
+    assert asdict(measured) == pytest.approx(naive_stats(gradients, reference), rel=1e-4)
 
 
 def test_a_zero_gradient_counts_for_the_norm_alone():

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,7 @@ class SchedulerCallback:
         gde_every: also log `gde` and the other GradientStats, at step 0 and every so many steps.
         gde_batches: the number of mini-batches to measure.
         gde_reference_size: estimate the whole-set gradient from about so many examples.
+        gde_loss: `gde_loss(model, batch)` gives the loss to measure, or its (sum, count).
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class SchedulerCallback:
         gde_every: int | None = None,
         gde_batches: int = 16,
         gde_reference_size: int | None = None,
+        gde_loss: Callable[[Any, Any], Any] | None = None,
         **options: Any,
     ) -> None:
         if cutoff_step is not None and cutoff_epoch is not None:
@@ -40,6 +43,7 @@ class SchedulerCallback:
         self._cutoff_epoch = cutoff_epoch
         options.update(schedule=schedule, rate=rate, cutoff_step=cutoff_step)
         self._options = options
+        self._gde_loss = gde_loss
         self._meter = None
         if gde_every is not None:
             self._meter = Meter(gde_every, gde_batches, gde_reference_size)

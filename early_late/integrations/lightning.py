@@ -1,12 +1,12 @@
 """Early and late dropout in a Lightning Trainer."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -16,21 +16,9 @@ from early_late.integrations.meter import SHARDED, Meter, Training
 
 
 class DropoutCallback(SchedulerCallback, Callback):
-    """A step is one batch, or one group of accumulated batches, however many optimizers run.
+    """A step is one batch, or one group of accumulated batches, however many optimizers run."""
 
-    Args:
-        gde_loss: `gde_loss(module, batch)` gives the loss to measure, in place of `training_step`.
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        gde_loss: Callable[[LightningModule, Any], Any] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(*args, **options)
-        self._gde_loss = gde_loss
-        self._logged_step: int | None = None
+    _logged_step: int | None = None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._options.get("kind") == "input" and not self._options.get("include"):
@@ -53,12 +41,12 @@ class DropoutCallback(SchedulerCallback, Callback):
             return
         self._logged_step = step
         metrics = {}
-        if trainer._logger_connector.should_update_logs:
+        if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
             metrics["dropout_rate"] = float(self.scheduler.rate)
         if self._meter and self._meter.is_due(step):
             metrics |= self._measure(self._meter, trainer, step, batch_idx)
         if metrics:
-            _log(trainer, metrics)
+            _log(trainer, metrics, step)
 
     def _check_trainer(self, trainer: Trainer, module: LightningModule) -> None:
         replicated = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
@@ -84,6 +72,7 @@ class DropoutCallback(SchedulerCallback, Callback):
         return Training(
             model=module,
             loss_of=partial(self._loss_of, trainer, batch_idx),
+            has_gde_loss=self._gde_loss is not None,
             loader=trainer.train_dataloader,
             batch_limit=trainer.num_training_batches,
             accumulation=trainer.accumulate_grad_batches,
@@ -94,7 +83,11 @@ class DropoutCallback(SchedulerCallback, Callback):
     def _loss_of(self, trainer: Trainer, batch_idx: int, batch: Any) -> Any:
         """Takes the batch along the way that the training loop does."""
         module = trainer.lightning_module
-        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        hooks = trainer.datamodule  # as in training, its hook wins if it has one of its own
+        default = LightningDataModule.on_before_batch_transfer
+        if hooks is None or type(hooks).on_before_batch_transfer is default:
+            hooks = module
+        batch = hooks.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
         batch = trainer.strategy.batch_to_device(batch)
         with trainer.precision_plugin.train_step_context():
             if batch is None:
@@ -110,10 +103,10 @@ class DropoutCallback(SchedulerCallback, Callback):
         return output["loss"] if isinstance(output, Mapping) else output
 
 
-def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
+def _log(trainer: Trainer, metrics: dict[str, float], step: int) -> None:
     """As LearningRateMonitor does. module.log() would lose what falls between logging steps."""
     for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+        logger.log_metrics(metrics, step=step)
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
 
 

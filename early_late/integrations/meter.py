@@ -2,7 +2,9 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import islice
 from numbers import Integral
@@ -14,10 +16,13 @@ from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from early_late.gradients import SAMPLE_PARTS, check_measurable, measure_updates, undisturbed
-from early_late.integrations.side_effects import attributes_kept, generators_kept
-from early_late.losses import counted
+from early_late.integrations.side_effects import identical, scratch_attributes, weights_kept
+from early_late.losses import WeightedLoss
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
+ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."
+# Forking needs neither a main guard nor a dataset that can be pickled.
+START_METHOD = "spawn" if sys.platform == "win32" else "fork"
 Indices = list[list[int]]  # of the examples in each batch
 
 
@@ -27,6 +32,7 @@ class Training:
 
     model: nn.Module
     loss_of: Callable[[Any], Any]  # a batch's loss, or its (sum, count)
+    has_gde_loss: bool
     loader: DataLoader
     batch_limit: float  # on the batches of an epoch; may be infinite
     accumulation: int
@@ -88,24 +94,19 @@ class Meter:
     def measure(self, training: Training, step: int) -> dict[str, float]:
         """Every rank must call this, and all get the same numbers."""
         model, loader = training.model, training.loader
-
-        def batch_loss(loaded: tuple[Any, int]) -> tuple[Tensor, float]:
-            batch, examples = loaded
-            loss, count = counted(lambda: training.loss_of(batch))
-            return loss, examples if count is None else count
-
-        with (
-            undisturbed(model),  # the sampler draws random numbers too
-            generators_kept([loader.dataset, loader.collate_fn, *model.modules()]),
-            attributes_kept([*model.modules(), *training.owners_of_log]),
-        ):
-            for owner in training.owners_of_log:
-                owner.log = lambda *args, **kwargs: None
+        loss = WeightedLoss(training.loss_of, "gde_loss")
+        with weights_kept(model) as changed, _isolated(training):  # the sampler is random too
             reference, share, mini_batches = self._choose(training, step)
+            if not training.has_gde_loss:
+                _check_repeatable(training, next(_load(loader, reference[:1])))
             updates = _load_in_groups(loader, mini_batches, training.accumulation)
             part_size = len(reference) if share == 1 else math.ceil(len(reference) / SAMPLE_PARTS)
             parts = _load_in_groups(loader, reference, part_size)
-            stats = measure_updates(model, batch_loss, updates, parts, share, training.over_ranks)
+            stats = measure_updates(model, loss, updates, parts, share, training.over_ranks)
+        if changed and not training.has_gde_loss:
+            raise ValueError(
+                f"Computing the loss for gde_every changes {changed[0]}.\n{ASK_FOR_LOSS}"
+            )
         examples = training.total(sum(map(len, reference)))
         return asdict(stats) | {"reference_size": float(examples)}
 
@@ -128,6 +129,27 @@ class Meter:
         return reference, len(reference) / available, draw(self.batches * training.accumulation)
 
 
+@contextmanager
+def _isolated(training: Training) -> Iterator[None]:
+    owners = [*training.model.modules(), *training.owners_of_log]
+    with undisturbed(training.model), scratch_attributes(owners):
+        for owner in training.owners_of_log:
+            owner.log = lambda *args, **kwargs: None
+        yield
+
+
+def _check_repeatable(training: Training, batch: Any) -> None:
+    """A loss that differs the second time depends on state that `_isolated` does not put back."""
+    losses = []
+    for _ in range(2):
+        with _isolated(training), torch.compiler.set_stance("force_eager"):
+            loss = training.loss_of(copy.deepcopy(batch))
+        losses.append((loss[0] if isinstance(loss, tuple) else loss).detach())
+        del loss  # and its graph
+    if not identical(*losses):
+        raise ValueError(f"Computing the loss for gde_every changes the next loss.\n{ASK_FOR_LOSS}")
+
+
 def _copy_of_sampler(loader: DataLoader) -> Any:
     """The sampler knows which examples are trained on. Iterating its original would advance it."""
     try:
@@ -144,14 +166,15 @@ def _load_in_groups(loader: DataLoader, batches: Indices, size: int) -> Iterator
     return (islice(loaded, size) for _ in range(0, len(batches), size))
 
 
-def _load(loader: DataLoader, batches: Indices) -> Iterator[tuple[Any, int]]:
-    """Each batch and its size. A second pass over `loader` would reset its persistent workers."""
-    own_loader = DataLoader(
+def _load(loader: DataLoader, batches: Indices) -> Iterator:
+    """Load in new worker processes, whose copies of the dataset and collator are thrown away."""
+    yield from DataLoader(
         loader.dataset,
         batch_sampler=batches,
         collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
+        num_workers=max(loader.num_workers, 1),
         worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
+        multiprocessing_context=loader.multiprocessing_context
+        if loader.num_workers
+        else START_METHOD,
     )
-    yield from zip(own_loader, map(len, batches), strict=True)

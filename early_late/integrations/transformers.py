@@ -1,13 +1,16 @@
 """Early and late dropout in a Transformers Trainer."""
 
+import copy
 import inspect
 import math
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from early_late.dropout.sites import unwrap
+from early_late.gradients import undisturbed
 from early_late.integrations import SchedulerCallback
 from early_late.integrations.meter import SHARDED, Training
 
@@ -31,7 +34,7 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
         if self._meter:
-            self._meter.check(_training(trainer))
+            self._meter.check(self._training(trainer, parts["train_dataloader"]))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
@@ -39,7 +42,8 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
         self.scheduler.set_step(state.global_step)
         if self._meter and self._meter.is_due(state.global_step):
             trainer = _calling_trainer()
-            metrics = self._meter.measure(_training(trainer), state.global_step)
+            training = self._training(trainer, parts["train_dataloader"])
+            metrics = self._meter.measure(training, state.global_step)
             # A subclass's log() may flush averages of its own, ahead of their time.
             Trainer.log(trainer, metrics)
 
@@ -49,6 +53,22 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
         if "loss" in logs and hasattr(self, "scheduler"):  # not an evaluation, nor the summary
             logs["dropout_rate"] = float(self.scheduler.rate)
             state.log_history[-1]["dropout_rate"] = logs["dropout_rate"]  # a copy, made before
+
+    def _training(self, trainer: Trainer | None, loader: Any) -> Training:
+        if trainer is None:
+            raise ValueError("gde_every needs a Trainer. In your own loop, call measure_gradients.")
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            raise ValueError(SHARDED)
+        return Training(
+            model=unwrap(trainer.model),
+            loss_of=_TrainerLoss(trainer, self._gde_loss),
+            has_gde_loss=self._gde_loss is not None,
+            loader=loader,
+            batch_limit=math.inf,
+            accumulation=trainer.args.gradient_accumulation_steps,
+            world_size=trainer.args.world_size,
+            owners_of_log=[trainer],
+        )
 
 
 def _calling_trainer() -> Trainer | None:
@@ -61,32 +81,42 @@ def _calling_trainer() -> Trainer | None:
     return None
 
 
-def _training(trainer: Trainer | None) -> Training:
-    if trainer is None:
-        raise ValueError("gde_every needs a Trainer. In your own loop, call measure_gradients.")
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        raise ValueError(SHARDED)
-    model = unwrap(trainer.model)
-    return Training(
-        model=model,
-        loss_of=partial(_loss_of, trainer, model),
-        loader=trainer.callback_handler.train_dataloader,
-        batch_limit=math.inf,
-        accumulation=trainer.args.gradient_accumulation_steps,
-        world_size=trainer.args.world_size,
-        owners_of_log=[trainer],
-    )
+class _TrainerLoss:
+    """Does what the Trainer's training_step does, up to the backward pass."""
 
+    def __init__(self, trainer: Trainer, gde_loss: Callable | None) -> None:
+        self.trainer, self.model, self.gde_loss = trainer, unwrap(trainer.model), gde_loss
+        self.divides_by_items: bool | None = None  # known from the first batch on
 
-def _loss_of(trainer: Trainer, model: Any, batch: Any) -> Any:
-    """As the trainer's training_step, up to the backward pass."""
-    batch = trainer._prepare_inputs(batch)
-    _, items = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
-    labels = batch.get("labels")  # compute_loss may take them out
-    with trainer.compute_loss_context_manager():
-        loss = trainer.compute_loss(model, batch, num_items_in_batch=items)
-    if trainer.label_smoother is None or labels is None:
-        return loss
-    # Label smoothing is written in a way that hides its denominator.
-    count = (labels != -100).sum() if items is None else items
-    return loss * count, count
+    def __call__(self, batch: Any) -> Any:
+        batch = self.trainer._prepare_inputs(batch)  # subclasses override it
+        with self.trainer.compute_loss_context_manager():
+            if self.gde_loss is not None:
+                return self.gde_loss(self.model, batch)
+            if self.divides_by_items is None:
+                self.divides_by_items = self._is_divided_by_items(batch)
+            if self.divides_by_items:
+                _, items = self.trainer.get_batch_samples(
+                    iter([batch]), 1, self.trainer.args.device
+                )
+                return self._loss(batch, items) * items, items
+            loss = self._loss(batch, None)
+        if self.trainer.label_smoother is None or "labels" not in batch:
+            return loss
+        count = (batch["labels"] != -100).sum()  # the smoother is not one of torch's losses
+        return loss * count, count
+
+    def _is_divided_by_items(self, batch: Any) -> bool:
+        """Whether a `num_items_in_batch` of 2 gives half the loss that 1 gives."""
+        _, items = self.trainer.get_batch_samples(iter([batch]), 1, self.trainer.args.device)
+        if items is None:
+            return False
+        sums = []
+        for count in (torch.ones_like(items), torch.full_like(items, 2)):
+            with undisturbed(self.model):
+                sums.append(self._loss(batch, count).detach() * count)
+        return torch.allclose(sums[0], sums[1], rtol=1e-4, atol=0)
+
+    def _loss(self, batch: Any, items: Any) -> Any:
+        batch = copy.copy(batch)  # compute_loss may pop the labels
+        return self.trainer.compute_loss(self.model, batch, num_items_in_batch=items)
