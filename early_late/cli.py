@@ -139,9 +139,10 @@ def _on_folders(command: str, words: list[str], flags: argparse.Namespace) -> in
     if command == "report":
         from early_late.commands.report import report
 
-        if settings:
-            raise UserError(f"report takes folders and output_dir=..., not {min(settings)}.")
-        return report(paths, output_dir)
+        ignore = settings.pop("ignore_code_changes", "false").lower()
+        if settings or ignore not in ("true", "false"):
+            raise UserError("report takes folders, output_dir=DIR and ignore_code_changes=true.")
+        return report(paths, output_dir, ignore == "true")
     draws = settings.pop("draws", "30") if command == "prune" else "0"
     if not draws.isdecimal():
         raise UserError(f"draws must be a whole number, not {draws!r}.")

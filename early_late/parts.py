@@ -7,13 +7,16 @@ A target gets the options in its config, and each of the `facts` about the run (
 import difflib
 import inspect
 import pkgutil
+import random
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 from hydra.utils import instantiate
 
 from early_late.config import packaged_options
@@ -21,6 +24,9 @@ from early_late.config.schema import Config, flatten
 from early_late.config.settings import Part
 from early_late.errors import UserError, first_line
 from early_late.files import import_from_working_folder
+from early_late.randomness import seeded
+
+IMPORTED_AT: dict[str, float] = {}  # for each target, when this process began to import it
 
 
 def bind(group: str, path: str, options: dict[str, Any], facts: dict[str, Any]) -> partial:
@@ -94,7 +100,7 @@ def find_target(group: str, path: str) -> Callable[..., Any]:
     if path.partition(".")[0] in sys.stdlib_module_names:
         raise UserError(f"{group}._target_={path} is part of Python. Give your file another name.")
     try:
-        target = pkgutil.resolve_name(path)
+        target = _imported(path)
     except Exception as error:  # the user's file may raise anything
         raise UserError(
             f"Cannot load {group}._target_={path}: {first_line(error)}. It must name a class or "
@@ -102,6 +108,18 @@ def find_target(group: str, path: str) -> Callable[..., Any]:
         ) from error
     if not (inspect.isroutine(target) or inspect.isclass(target)):
         raise UserError(f"{group}._target_={path} is neither a class nor a function.")
+    return target
+
+
+def _imported(path: str) -> Any:
+    if path in IMPORTED_AT and path.partition(".")[0] in sys.modules:
+        return pkgutil.resolve_name(path)
+    IMPORTED_AT[path] = time.time()
+    states = random.getstate(), np.random.get_state()
+    with seeded(0):  # so that what a file draws as it loads is the same in every process
+        target = pkgutil.resolve_name(path)
+    random.setstate(states[0])
+    np.random.set_state(states[1])
     return target
 
 

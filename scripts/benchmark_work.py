@@ -19,7 +19,6 @@ from torch import nn
 from early_late.commands.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.schema import AugmentConfig
-from early_late.data.load import data_of
 from early_late.data.splits import Request, Split
 from early_late.dropout.layers import Dropout
 from early_late.models.setup import set_up_model
@@ -105,7 +104,7 @@ def runs_of_sweep(words: list[str]) -> list[RunSpec]:
 
 def recipe_of(runs: list[RunSpec], evaluation_size: int) -> Recipe:
     """B gets its data and its schedules ready-made."""
-    run, data = runs[0], data_of(runs[0].config)
+    run, data = runs[0], runs[0].data
     dataset, steps = run.config.dataset, range(run.total_steps)
     if dataset.stream:
         train, test = (

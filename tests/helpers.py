@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from early_late import parts
 from early_late.commands.recipe import CommandRecipe
 from early_late.config.compose import Composer
-from early_late.data.load import data_of
+from early_late.runs import sources
 from early_late.runs.naming import place
 from early_late.runs.prepare import prepare
 from early_late.studies.plan import plan_study
@@ -50,7 +51,7 @@ def plan_of(*overrides, config_dir=None):
 
 
 def trainer_of(run, ranks=CPU):
-    return Trainer(run, Loader(run, data_of(run.config), ranks))
+    return Trainer(run, Loader(run, run.data, ranks))
 
 
 def first_batch(loader):
@@ -91,6 +92,15 @@ def write_module(text):
     name = f"m{uuid.uuid4().hex}"
     Path(f"{name}.py").write_text(text)
     return name
+
+
+def edit(file, old, new):
+    """Change a file, and forget what this process has imported, as the next command would."""
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new, 1))
+    parts.IMPORTED_AT.clear()
+    sources._as_imported.clear()
 
 
 def write_images(root, per_class=8, classes=("dark", "light"), size=20, suffix=".png"):

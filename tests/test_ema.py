@@ -10,7 +10,6 @@ from helpers import TINY, StopAfter, assert_same_run, prepared, summary, train_i
 from early_late import load_run
 from early_late.data.load import data_of
 from early_late.errors import Stopped
-from early_late.launch.jobs import group_runs
 
 RECIPE = [*TINY, "epochs=2", "gde.enabled=false", "dataset.evaluate_on=validation"]
 EMA = [*RECIPE, "ema_decay=0.8"]
@@ -47,17 +46,13 @@ def test_it_changes_what_is_measured_and_not_what_is_trained(run):
     assert re.search(rf"Loss +{plain:.4f} +{averaged:.4f}", printed)
 
 
-def test_stops_and_a_shared_start_leave_it_exact():
-    arms = [["schedule=none"], ["schedule=late", "schedule.cutoff_epoch=1"]]
-    [job] = group_runs([prepared(*EMA, *arm) for arm in arms], workers=1)
-    _, shared = train_in("shared", job)
-    [alone] = train_in("alone", job[1:])
+def test_stops_leave_it_exact():
+    run = prepared(*EMA, "schedule=late", "schedule.cutoff_epoch=1")
+    [alone] = train_in("alone", [run])
     for looks in (5, 5):  # in training, then in an evaluation
         with pytest.raises(Stopped):
-            train_in("stopped", job[1:], stop=StopAfter(looks))
-    [stopped] = train_in("stopped", job[1:])
-    assert "first 7 steps" in (shared / "train.log").read_text()
-    for folder in (shared, stopped):
-        assert_same_run(folder, alone)
-        averages = (checkpoint(each)["model_ema"] for each in (folder, alone))
-        torch.testing.assert_close(*averages, rtol=0, atol=0)
+            train_in("stopped", [run], stop=StopAfter(looks))
+    [stopped] = train_in("stopped", [run])
+    assert_same_run(stopped, alone)
+    averages = (checkpoint(each)["model_ema"] for each in (stopped, alone))
+    torch.testing.assert_close(*averages, rtol=0, atol=0)

@@ -12,7 +12,9 @@ from PIL import Image
 
 from early_late.accelerators import kernels
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.load import load_data
+from early_late.data.load import EarlierSplit, load_data
+
+IGNORE = "ignore_code_changes=true"
 
 
 @pytest.fixture(autouse=True)
@@ -50,20 +52,21 @@ def test_an_interrupted_run_resumes_from_its_own_folder(run, name, monkeypatch):
     # That release drew torch's own masks for a stock layer.
     monkeypatch.setattr(kernels, "dropout", kernels.torch_dropout)
     assert "interrupted" in run("report", name)
-    assert "Resuming at step 11" in run("train", "--config-dir", name, f"output_dir={name}")
+    command = ["train", "--config-dir", name, f"output_dir={name}", IGNORE]
+    assert "Resuming at step 11" in run(*command)
     pd.testing.assert_frame_equal(
         pd.read_csv(f"{name}/epochs.csv"), pd.read_csv(f"uninterrupted/{name}.csv"), rtol=1e-4
     )
     [earlier] = summary(name)["earlier_versions"]
     assert (earlier["until_step"], earlier["versions"]["early-late"]) == (11, "0.1.0")
     assert summary(name)["versions"]["early-late"] == version("early-late") != "0.1.0"
-    assert "done already" in run("train", "--config-dir", name, f"output_dir={name}")
+    assert "done already" in run(*command)
     run("evaluate", name)
     run("prune", name, "draws=2")
 
 
-def test_the_same_command_carries_on_after_an_upgrade_and_no_other_does(run, refused):
-    command = ["train", *PENGUINS, "schedule=early", "schedule.cutoff_epoch=2"]
+def test_the_same_command_carries_on_if_asked_and_no_other_does(run, refused):
+    command = ["train", *PENGUINS, "schedule=early", "schedule.cutoff_epoch=2", IGNORE]
     assert "optimizer.lr" in refused(*command, "optimizer.lr=0.1", "output_dir=interrupted")
     assert "precision" in refused(*command, "precision=bf16", "output_dir=interrupted")
     Path("outputs").mkdir()
@@ -73,12 +76,6 @@ def test_the_same_command_carries_on_after_an_upgrade_and_no_other_does(run, ref
 
 def test_a_finished_run_is_not_passed_off_as_todays(refused):
     assert "early-late's own code" in refused("train", "--config-dir", "timm", "output_dir=timm")
-
-
-def test_an_edit_to_the_users_model_is_noticed(refused):
-    Path("own_net.py").write_text(Path("own_net.py").read_text() + "K = 2\n")
-    name = "interrupted_own_model"
-    assert "the model's code" in refused("train", "--config-dir", name, f"output_dir={name}")
 
 
 def write_data_that_is_now_read_otherwise():
@@ -109,11 +106,11 @@ def write_data_that_is_now_read_otherwise():
 )
 def test_data_has_the_fingerprint_that_the_first_release_gave_it(name, keys, fingerprint):
     write_data_that_is_now_read_otherwise()
-    config = DatasetConfig(name, cache="cache", read_as_first_release=True, **keys)
-    assert load_data(config).fingerprint == fingerprint
+    config = DatasetConfig(name, cache="cache", **keys)
+    assert load_data(config, earlier=EarlierSplit(None)).fingerprint == fingerprint
 
 
 def test_only_a_run_in_its_own_folder_keeps_the_old_reading(run):
-    command = ["train", "--config-dir", "interrupted"]
+    command = ["train", "--config-dir", "interrupted", IGNORE]
     assert "as by version 0.1.0" in run(*command, "output_dir=interrupted")
     assert "as by version 0.1.0" not in run(*command, "output_dir=new")

@@ -1,13 +1,15 @@
 """Folders that version 0.2.0 wrote open in every command."""
 
+import json
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import summary
+from helpers import PENGUINS, summary
 
-from early_late import load_results, load_run
+from early_late import diagnose, load_results, load_run
 
 # Each run, and where its data is now.
 MOVED = {
@@ -65,9 +67,27 @@ def test_a_studys_run_prunes(run):
 
 
 @pytest.mark.parametrize("name", ["interrupted", "interrupted_own_code"])
-def test_an_interrupted_run_resumes_from_its_own_folder(run, name):
-    assert "Resuming at step 11" in run("train", "--config-dir", name, f"output_dir={name}")
+def test_an_interrupted_run_resumes_from_its_own_folder_if_asked(run, refused, name):
+    command = ["train", "--config-dir", name, f"output_dir={name}"]
+    assert "only in code" in refused(*command)
+    assert "Resuming at step 11" in run(*command, "ignore_code_changes=true")
     pd.testing.assert_frame_equal(
         pd.read_csv(f"{name}/epochs.csv"), pd.read_csv(f"uninterrupted/{name}.csv"), rtol=1e-4
     )
     run("evaluate", name)
+
+
+@pytest.mark.usefixtures("no_launcher")
+def test_a_sweep_takes_more_seeds_if_asked(run):
+    study = ["study.values=[1]", "study.references=[none]", "study.seeds=3", "output_dir=sweep"]
+    assert "2 runs to train" in run("sweep", *PENGUINS, *study, "ignore_code_changes=true")
+    assert pd.read_csv("sweep/results.csv").groupby("schedule").size().tolist() == [3, 3]
+    assert "early-late's own code" in Path("sweep/table.md").read_text()
+
+
+def test_an_own_loops_scores_are_reused_after_the_check(capsys):
+    before = json.loads(Path("own_diagnosis/verdict.json").read_text())
+    train = runpy.run_path("own_loop.py")["train"]
+    options = {"output_dir": "own_diagnosis", "lr_factors": [], "max_runs": 16}
+    assert diagnose(train, higher_is_better=True, **options).text == before["text"]
+    assert capsys.readouterr().out.count("(stored)") == before["runs"]

@@ -151,3 +151,43 @@ def test_a_transformers_run_that_ends_before_the_cutoff_works_and_says_so():
     with pytest.warns(UserWarning, match="never passes the early schedule's cutoff"):
         transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
     assert model.seen == pytest.approx([0.5, 0.495])
+
+
+def test_dropout_that_training_step_calls_itself_is_refused():
+    class Drops(Automatic):
+        def training_step(self, batch):
+            return self.net(nn.functional.dropout(batch, 0.5))["loss"]
+
+    with pytest.raises(ValueError, match="Drops still calls dropout"):
+        fit(Drops(), for_lightning.DropoutCallback("none"), max_steps=3)
+
+
+class IgnoresEvalMode(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.dropout, self.seen = 0.9, set()
+
+    def forward(self, x, labels=None):
+        self.seen.add((self.training, self.dropout))
+        return {"loss": super().forward(nn.functional.dropout(x, self.dropout)).square().mean()}
+
+
+def test_rates_are_zero_in_both_trainers_evaluations():
+    class Validates(Automatic):
+        def validation_step(self, batch):
+            self.net(batch)
+
+    module, loader = Validates(), torch.utils.data.DataLoader(torch.ones(5, 3))
+    module.net = IgnoresEvalMode()
+    options = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0}
+    callback = for_lightning.DropoutCallback("standard", 0.5)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[callback], **options)
+    trainer.fit(module, loader, loader)
+    assert module.net.seen == {(True, 0.5), (False, 0)}
+
+    model, data = IgnoresEvalMode(), [{"x": torch.ones(3), "labels": 0}] * 5
+    options = {"eval_strategy": "epoch", "report_to": [], "use_cpu": True}
+    arguments = transformers.TrainingArguments("out", num_train_epochs=2, **options)
+    callback = for_transformers.DropoutCallback("standard", 0.5)
+    transformers.Trainer(model, arguments, None, data, data, callbacks=[callback]).train()
+    assert model.seen == {(True, 0.5), (False, 0)}

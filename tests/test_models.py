@@ -219,8 +219,9 @@ class Net(nn.Module):
     ("output", "message"),
     [
         ("self.head(x)", "never uses"),
-        ("self.head(F.dropout(self.drop(x), 0.3, self.training))", "no schedule can reach"),
-        ("F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)", "no schedule can reach"),
+        ("self.head(F.dropout(self.drop(x), 0.3, self.training))", "no schedule reaches"),
+        ("self.head(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5))", "no schedule"),
+        ("self.head(x * x.new_empty(x.shape).bernoulli_(0.5))", "no schedule reaches"),
         ("self.drop(x)", "one logit a class"),
         ("self.head(x[:, :3])", "fails on a batch"),
     ],
@@ -264,3 +265,15 @@ def test_a_rate_that_only_include_names_is_zero_without_dropout_too():
     named, unnamed = prepared(*options, "dropout.include=[q]"), prepared(*options)
     assert [trainer_of(run).model.q for run in (named, unnamed)] == [0, 0.5]
     assert named.identity != unnamed.identity
+    assert ["calls rand_like" in " ".join(run.notes) for run in (named, unnamed)] == [False, True]
+
+
+def test_dropout_that_the_user_leaves_on_is_named():
+    module = f"net_{uuid.uuid4().hex}"
+    Path(f"{module}.py").write_text(
+        NET.format(imports="", output="self.head(F.dropout(self.drop(x)))")
+    )
+    for schedule in ("none", "early"):
+        options = [f"model._target_={module}.Net", f"schedule={schedule}"]
+        notes = prepared(*TINY, *options, "dropout.exclude=[forward]").notes
+        assert "Left dropping at its own rate: forward." in notes

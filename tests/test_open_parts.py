@@ -8,7 +8,17 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import COMMAND, PENGUINS, ROOT, plan_of, prepared, summary, trainer_of, write_module
+from helpers import (
+    COMMAND,
+    PENGUINS,
+    ROOT,
+    edit,
+    plan_of,
+    prepared,
+    summary,
+    trainer_of,
+    write_module,
+)
 
 PULSE = """
 def pulse(step, rate, period):
@@ -51,7 +61,7 @@ def test_a_schedule_needs_no_yaml_and_its_arguments_and_code_are_its_identity():
     assert not any(module in str(value) for value in arms[0].run.identity.values())
     first = prepared(*options).identity
     assert prepared(*options, "schedule.cutoff_epoch=1", "schedule.shape=cosine").identity == first
-    Path(f"{module}.py").write_text(PULSE + "# An edit.")
+    edit(f"{module}.py", "def ", "K = 1\ndef ")
     assert prepared(*options).identity != first
 
 
@@ -81,7 +91,7 @@ def test_nested_targets_are_built_and_their_code_counts():
     options += [f"+model.act._target_={layers}.Square", "+model.act.beta=3"]
     run = prepared(*options)
     assert trainer_of(run).model[1].beta == 3
-    Path(f"{layers}.py").write_text("# An edit.")
+    edit(f"{layers}.py", "pass", "K = 1")
     assert prepared(*options).identity != run.identity
 
 

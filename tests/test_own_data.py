@@ -14,6 +14,7 @@ from helpers import (
     TINY,
     StopAfter,
     assert_same_run,
+    edit,
     first_batch,
     prepared,
     summary,
@@ -192,15 +193,26 @@ def test_changed_data_or_code_makes_a_new_run(monkeypatch, sampled):
     module, identities = write_module(DATA), []
     changed = X.copy()
     changed[21, 2] += 1
-    for x, edit in ((X, ""), (X, ""), (changed, ""), (changed, "# An edit.")):
+    for x, line in ((X, ""), (X, ""), (changed, ""), (changed, "K = 1\n")):
         np.save("x.npy", x)
-        Path(f"{module}.py").write_text(DATA + edit)
+        edit(f"{module}.py", "import ", f"{line}import ")
         load._loaded.clear()
         run = prepared(f"dataset._target_={module}.from_file", *SHORT)
         identities.append(str(run.identity))
     assert [identities.index(identity) for identity in identities] == [0, 0, 2, 3]
     assert ("1 item in 3" in str(run.notes)) == sampled
     assert first_batch(trainer_of(run).loader)[0][0].dtype == torch.float32
+
+
+def test_a_run_on_sampled_data_is_reused_only_where_its_folder_is_named(run, refused, monkeypatch):
+    monkeypatch.setattr(user_dataset, "MAX_KEPT_BYTES", 300)
+    monkeypatch.setattr(user_dataset, "MAX_READ_BYTES", 600)
+    np.save("x.npy", X)
+    command = ["train", f"dataset._target_={write_module(DATA)}.from_file", *SHORT]
+    run(*command)
+    [folder] = Path("outputs").iterdir()
+    assert f"output_dir={folder} " in refused(*command)
+    assert "done already" in run(*command, f"output_dir={folder}")
 
 
 @pytest.mark.parametrize(

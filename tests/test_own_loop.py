@@ -1,11 +1,7 @@
 """diagnose() on the user's own function."""
 
 import json
-import os
-import subprocess
-import sys
-import threading
-from argparse import Namespace
+import pickle
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +10,9 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from helpers import write_module
 from torch import nn
 
 from early_late import Trial, diagnose
-from early_late.own_loop.fingerprint import fingerprint
 from early_late.report import write
 
 
@@ -30,8 +24,17 @@ def no_report(monkeypatch):
 
 def made_up(trial, examples=40):
     effect = {"none": 0, "standard": -3, "early": 2}[trial.schedule]
-    rng = np.random.default_rng([trial.seed, effect + 3])
+    rng = np.random.default_rng([trial.seed, effect + 3, len(trial.split)])
     return effect - abs(np.log(trial.lr_factor / 3)) + rng.normal(0, 0.3, examples)
+
+
+def stepping(trial, steps=40, **options):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.1), nn.Dropout(0.1))
+    scheduler = trial.scheduler(model, total_steps=40, **options)
+    for _ in range(steps):
+        model(torch.ones(2, 3))
+        scheduler.step()
+    return made_up(trial)
 
 
 def test_a_verdict_and_its_report(run, capsys):
@@ -59,96 +62,72 @@ def test_with_one_number_it_says_what_the_intervals_leave_out():
 
 
 @pytest.mark.usefixtures("no_report")
-def test_it_resumes_until_the_function_is_edited(capsys):
-    calls, settings = [], {"examples": 40, "count": 0}
+def test_it_resumes_after_one_stored_trial_of_each_split_has_repeated():
+    calls = []
 
     def train(trial):
         calls.append(trial)
-        settings["count"] += 1
         if len(calls) == 12:
             raise KeyboardInterrupt
-        return made_up(trial, settings["examples"])
+        return made_up(trial)
 
     with pytest.raises(KeyboardInterrupt):
         diagnose(train, higher_is_better=True)
     verdict = diagnose(train, higher_is_better=True)
-    assert len(calls) == verdict.runs + 1
+    assert len(calls) == verdict.runs + 2  # the interrupted one, and the check
     assert verdict == diagnose(made_up, higher_is_better=True)
-    settings["examples"] = 50
-    edited = diagnose(train, higher_is_better=True)
-    assert len(calls) == verdict.runs + 1 + edited.runs
-    assert "train.settings.examples has changed" in capsys.readouterr().out
-
-
-PROGRAM = """
-import functools, torch
-WIDTH, DATA = 4, torch.arange(6.0)
-
-class Net(torch.nn.Module):
-    def forward(self, x):
-        return x + 1
-
-@functools.cache
-def helper(scale=2):
-    return Net()(DATA) * scale if "a" in {"a", "b", "c"} else None
-
-@torch.no_grad()
-def train(trial):
-    return [helper() for _ in range(WIDTH)]
-"""
-
-
-def fingerprint_of(program):
-    space = {"__name__": "notebook"}
-    exec(program, space)
-    return fingerprint(space["train"])
+    calls.clear()
+    assert diagnose(train, higher_is_better=True) == verdict
+    assert [(t.split, t.schedule) for t in calls] == [("validation", "early"), ("test", "early")]
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [("= 4", "= 5"), ("6.0", "7.0"), ("x + 1", "x - 1"), ("=2", "=3"), ("in range", "in id")],
+    "is_edited",
+    [lambda t: True, lambda t: t.split == "test", lambda t: t.schedule == "early"],
+    ids=["all", "the test data", "the early schedule"],
 )
-def test_any_edit_behind_the_function_shows(edit):
-    assert fingerprint_of(PROGRAM) == fingerprint_of(f"# A comment\nUNUSED = 1\n{PROGRAM}")
-    assert fingerprint_of(PROGRAM) != fingerprint_of(PROGRAM.replace(*edit))
+def test_after_an_edit_no_score_is_reused_and_none_is_lost(is_edited):
+    def train(trial):
+        return made_up(trial) + (float(Path("bonus.txt").read_text()) if is_edited(trial) else 0)
 
-
-def test_another_process_sees_the_same_function():
-    code = (
-        "from early_late.own_loop.fingerprint import fingerprint\nspace = {'__name__': 'notebook'}"
-    )
-    code += f"\nexec({PROGRAM!r}, space); print(fingerprint(space['train']))"
-    environment = os.environ | {"PYTHONHASHSEED": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
-    assert printed.strip() == str(fingerprint_of(PROGRAM))
-
-
-def test_an_edit_shows_in_a_module_that_the_function_imports(monkeypatch):
-    monkeypatch.syspath_prepend(".")
-    name = write_module("def build(): return 1")
-    program = f"def train(trial):\n    from {name} import build\n    return build()"
-    before = fingerprint_of(program)
-    exec("def build(): return 2", vars(sys.modules[name]))
-    assert fingerprint_of(program) != before
-
-
-def test_an_edit_shows_in_a_partial_and_beside_what_cannot_be_pickled():
-    def of(width):
-        return fingerprint(partial(made_up, Namespace(lock=threading.Lock(), width=width)))
-
-    assert of(1) == of(1) != of(2)
+    options = {"higher_is_better": True, "max_runs": 12, "output_dir": "out"}
+    Path("bonus.txt").write_text("0")
+    diagnose(train, **options)
+    files = [*Path("out/trials/version1").iterdir(), Path("out/report.html")]
+    before = [file.read_bytes() for file in files]
+    Path("bonus.txt").write_text("0.5")
+    assert diagnose(train, **options) == diagnose(train, **options | {"output_dir": "new"})
+    files[-1] = Path("out/earlier_reports/1/report.html")
+    assert [file.read_bytes() for file in files] == before
 
 
 @pytest.mark.usefixtures("no_report")
-def test_an_edit_shows_in_an_object_that_training_changes(capsys):
-    def train(trial):
-        nn.init.normal_(model[0].weight)
-        return made_up(trial)
+def test_with_resume_training_that_does_not_repeat_is_not_checked():
+    calls = []
 
-    for width, reused in ((2, False), (2, True), (3, False)):
-        model = nn.Sequential(nn.Linear(width, 1))
-        diagnose(train, higher_is_better=True, max_runs=10)
-        assert ("(stored)" in capsys.readouterr().out) == reused
+    def train(trial):
+        calls.append(trial)
+        return made_up(trial) + len(calls) * 1e-3
+
+    first = diagnose(train, higher_is_better=True)
+    assert diagnose(train, higher_is_better=True, resume=True) == first
+    assert len(calls) == first.runs
+    assert diagnose(train, higher_is_better=True) != first
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_trial_that_is_handed_to_another_process_counts_as_read():
+    verdict = diagnose(lambda t: made_up(pickle.loads(pickle.dumps(t))), higher_is_better=True)
+    assert verdict.regime == "underfitting"
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.filterwarnings("error")
+def test_the_verdict_names_what_stayed_on_also_from_stored_scores():
+    for resume in (False, True):
+        train = partial(stepping, include="2")
+        verdict = diagnose(train, higher_is_better=True, max_runs=10, resume=resume)
+        assert verdict.text[-1].endswith("also without dropout: 1.")
 
 
 @pytest.mark.usefixtures("no_report")
@@ -170,9 +149,12 @@ def test_a_trial_that_diverges_is_survived(fate):
         (lambda trial: None, {}, "returned a NoneType"),
         (lambda trial: {"loss": 1}, {}, "returned a dict"),
         (lambda trial: np.ones((40, 2)), {}, r"shape \(40, 2\)"),
-        (lambda trial: np.ones(round(120 * trial.lr_factor)), {}, "the same examples"),
+        (lambda trial: made_up(trial, round(120 * trial.lr_factor)), {}, "the same examples"),
         (lambda trial: int("bug"), {}, "invalid literal"),
         (lambda trial: trial.scheduler(nn.Linear(2, 2), 9), {}, "nothing to schedule"),
+        (lambda trial: print(trial) or np.ones(40), {}, "never read trial.split"),
+        (partial(stepping, steps=4), {}, "ended at step 4 of total_steps=40"),
+        (partial(stepping, steps=160), {}, "ended at step 160 of total_steps=40"),
         (made_up, {"rate": 0}, "above 0"),
         (made_up, {"kind": "other"}, "kind must be one of"),
         (made_up, {"max_runs": 3}, "too few"),
@@ -220,9 +202,10 @@ def mlp(hidden):
 def test_dropout_that_reaches_only_the_head_gets_no_verdict(build, head_only):
     def train(trial):
         model = build()
-        trial.scheduler(model, total_steps=10)
-        for _ in range(2):
+        scheduler = trial.scheduler(model, total_steps=3)
+        for _ in range(3):
             model(torch.ones(2, 3, 3, 3))
+            scheduler.step()
         return made_up(trial)
 
     verdict = diagnose(train, higher_is_better=True, max_runs=10)

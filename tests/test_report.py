@@ -26,6 +26,7 @@ from early_late.report.tables import arm_table, tuning_table
 from early_late.report.write import show
 from early_late.runs.folder import RunFolder
 from early_late.runs.identity import arm_key
+from early_late.studies.manifest import Manifest
 
 FIXTURE = ROOT / "tests/fixtures/format_1"
 
@@ -91,7 +92,8 @@ def test_each_tuned_arm_meets_no_dropout_at_that_arms_own_choice():
         settings = {"optimizer.lr": lr, "schedule.cutoff_epoch": cutoff}
         folder = RunFolder(write_run("out", schedule, 0, accuracy, **settings))
         picks.append({"arm": arm_key(folder.description()["identity"]), "validation": [[1, 50]]})
-    results = replace(collect([Path("out")]), picks=picks, study={"tune_key": "optimizer.lr"})
+    Manifest({"tune_key": "optimizer.lr"}, picks).write(Path("out"))
+    results = collect([Path("out")])
     assert [row[-1] for row in tuning_table(results).rows] == ["", "+1.00", "+3.00"]
 
 

@@ -5,62 +5,28 @@ import timm
 import torch
 from timm.layers import DropPath, drop_path
 from torch import nn
-from torch.nn import functional
 
 from early_late import DropoutScheduler
 from early_late.dropout.sites import find_sites, nothing_dropped
 
 
 class Mixed(nn.Module):
-    RATES = ("dropout", "odd_name", "through_a_variable", "hidden_dropout")
-    OTHERS = ("lr_drop", "use_dropout", "n_drop", "label_dropout", "drop_rate", "scale")
+    RATES = ("dropout", "attention_dropout", "hidden_dropout", "drop_rate", "attn_pdrop")
+    OTHERS = ("lr_drop", "use_dropout", "n_drop", "label_dropout", "dropout_prob", "scale")
 
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(4, 4)
         for name in self.RATES + self.OTHERS:
             setattr(self, name, 0.5)
-        self.use_dropout = self.n_drop = 1
-
-    def forward(self, x):
-        x = functional.dropout(self.linear(x) * self.scale, self.dropout, self.use_dropout == 1)
-        x = functional.dropout1d(x, p=self.odd_name)
-        p = self.through_a_variable if self.training else 0.0
-        x = functional.scaled_dot_product_attention(x, x, x, dropout_p=p)
-        x = x * (torch.rand_like(x) >= self.hidden_dropout)
-        return x[self.n_drop :] * (torch.rand(()) > self.label_dropout)
-
-    def learning_rate(self, epoch):
-        return self.lr_drop * self.drop_rate**epoch
 
 
-class LabelEmbedder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dropout, self.dropout_prob = 0.1, 0.1
-
-    def forward(self, labels):
-        return labels * (torch.rand(len(labels)) > self.dropout * self.dropout_prob)
-
-
-def test_only_numbers_that_drive_dropout_are_changed():
-    model = nn.ModuleDict({"net": Mixed(), "labels": LabelEmbedder()})
-    net = model["net"]
-    others = {name: getattr(net, name) for name in Mixed.OTHERS}
+def test_only_numbers_with_a_usual_name_are_changed():
+    model = Mixed()
     DropoutScheduler(model, "standard", 0.25)
-    assert [getattr(net, name) for name in Mixed.RATES] == [0.25] * 4
+    assert {getattr(model, name) for name in Mixed.RATES} == {0.25}
     with nothing_dropped(model):
-        assert [getattr(net, name) for name in Mixed.RATES] == [0] * 4
-        assert {name: getattr(net, name) for name in Mixed.OTHERS} == others
-        assert model["labels"].dropout == model["labels"].dropout_prob == 0.1
-
-
-def test_a_class_without_source_is_judged_by_its_names():
-    scope = {"nn": nn}
-    exec("class Typed(nn.Module):\n def forward(self, x): return x", scope)
-    model = scope["Typed"]()
-    model.attention_dropout = model.lr_drop = model.quantizer_dropout = 0.5
-    assert [site.name for site in find_sites(model)] == ["attention_dropout"]
+        assert {getattr(model, name) for name in Mixed.RATES} == {0}
+        assert {getattr(model, name) for name in Mixed.OTHERS} == {0.5}
 
 
 def test_patch_dropout_is_left_alone_unless_it_is_named():
@@ -104,10 +70,10 @@ class MyDropPath(nn.Module):
 class FunctionalBlock(nn.Module):
     def __init__(self):
         super().__init__()
-        self.drop_rate = 0.3
+        self.drop_path_rate = 0.3
 
     def forward(self, x):
-        return x + drop_path(x, self.drop_rate, self.training)
+        return x + drop_path(x, self.drop_path_rate, self.training)
 
 
 @pytest.mark.parametrize("block", [DinoBlock, FunctionalBlock, lambda: nn.Sequential(MyDropPath())])
@@ -122,6 +88,13 @@ def test_a_drop_path_number_is_stochastic_depth_and_ends_at_the_cutoff(block):
     assert not torch.equal(model(inputs), model(inputs))
     scheduler.set_step(2)
     assert torch.equal(model(inputs), model(inputs))
+
+
+def test_a_rate_that_the_whole_model_keeps_takes_no_place_in_the_ramp():
+    model = nn.Sequential(FunctionalBlock(), FunctionalBlock(), FunctionalBlock())
+    model.drop_path_rate = 0.3
+    DropoutScheduler(model, "standard", 0.4, kind="stochastic_depth")
+    assert [block.drop_path_rate for block in model] == pytest.approx([0, 0.2, 0.4])
 
 
 def test_lora_without_dropout_does_not_hand_over_the_frozen_base_model():

@@ -1,17 +1,29 @@
 """The scheduler speaks up when training does not drop, and only then."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import timm
 import torch
+import transformers
 from torch import nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from early_late import DropoutScheduler
 
-pytestmark = pytest.mark.filterwarnings("error:.*dropped nothing", "ignore:.*torch.jit.script")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*dropped nothing", "ignore:.*torch.jit.script", "ignore:These still"
+)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_schedulers():
+    """One that a failed test still refers to would leave its global hooks."""
+    if nn.modules.module._global_forward_pre_hooks:
+        gc.collect()
 
 
 class Net(nn.Module):
@@ -51,7 +63,8 @@ def train(forward, scheduler, steps=12, shape=(3, 4)):
 
 
 def hooks_on(model):
-    on_modules = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules()]
+    on_modules = [len(nn.modules.module._global_forward_pre_hooks)]
+    on_modules += [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules()]
     return sum(on_modules) + sum(
         len(p._post_accumulate_grad_hooks or ()) for p in model.parameters()
     )
@@ -87,10 +100,10 @@ def test_a_rate_that_is_never_used_is_refused_by_the_cutoff(build):
         train(model, DropoutScheduler(model, "early", 0.1, 5))
 
 
-def test_a_layer_that_the_code_never_mentions_is_refused_at_once():
+def test_other_noise_does_not_pass_for_dropout():
     model = Forgetful()
     with pytest.raises(ValueError, match="never used drop"):
-        train(model, DropoutScheduler(model, "standard"), steps=1)
+        train(model, DropoutScheduler(model, "standard", total_steps=5), steps=5)
 
 
 def test_without_a_cutoff_a_warning_comes_first():
@@ -207,12 +220,123 @@ def test_steps_without_training_are_not_judged():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_sheds_the_hooks_and_can_be_scripted(duplicate):
+def test_a_copy_has_no_hooks_and_can_be_scripted(duplicate):
     model, inputs = plain(), torch.ones(3, 4)
     scheduler = DropoutScheduler(model, "standard")
     called, scripted = duplicate(model).eval(), torch.jit.script(duplicate(model).eval())
     assert torch.equal(called(inputs), scripted(inputs))
-    assert hooks_on(called) == 0
     train(*duplicate((model, scheduler)))
     train(model, scheduler)
+    assert hooks_on(model) == 0
     assert b"early_late" not in pickle.dumps(model)
+
+
+class Drops(nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.net, self.extra, self.keep = plain(), extra, 0.5
+
+    def forward(self, x):
+        return self.extra(self, self.net(x))
+
+
+UNREACHABLE = {
+    "dropout": lambda self, x: functional.dropout(x, 0.5),
+    "dropout1d": lambda self, x: functional.dropout1d(x, self.keep),
+    "attention": lambda self, x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "bernoulli": lambda self, x: x * torch.bernoulli(torch.full_like(x, 0.5)),
+    "bernoulli_": lambda self, x: x * torch.empty_like(x).bernoulli_(),
+}
+
+
+@pytest.mark.parametrize("use", [lambda m: m, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize(("schedule", "steps"), [("none", 1), ("late", 1), ("early", 3)])
+@pytest.mark.parametrize("function", UNREACHABLE)
+def test_dropout_that_outlasts_the_schedule_is_refused(function, schedule, steps, use):
+    model = nn.Sequential(Drops(UNREACHABLE[function]))
+    scheduler = DropoutScheduler(model, schedule, 0.1, 3)
+    train(use(model), scheduler, steps - 1)
+    with pytest.raises(ValueError, match=rf"(?s)Drops still calls \w*{function}.*\[0.forward\]"):
+        train(use(model), scheduler, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"exclude": "forward"}, "forward"),
+        ({"include": "net.1"}, "forward"),
+        ({"exclude": ["forward", "other"]}, "other, forward"),
+        ({"kind": "input"}, "net.1, other, forward"),
+    ],
+)
+def test_what_the_user_left_out_stays_on_and_is_named(options, names):
+    model = Drops(lambda self, x: self.other(functional.dropout(x, 0.5)))
+    model.other = nn.Dropout(0 if "include" in options else 0.5)
+    with pytest.warns(UserWarning, match=f"schedule says zero: {names}\\.$"):
+        train(model, DropoutScheduler(model, "late", 0.1, 3, **options))
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda self, x: x + torch.randn_like(x),
+        lambda self, x: x * torch.empty_like(x).bernoulli_(1 - self.net[1].p),
+        lambda self, x: x * (torch.rand_like(x) >= self.net[1].p),
+    ],
+)
+def test_noise_and_masks_that_keep_everything_are_no_fault(noise):
+    model = Drops(noise)
+    scheduler = DropoutScheduler(model, "early", 0.1, 3)
+    train(model, scheduler)
+    assert (scheduler.watch.saw_on, scheduler.watch.saw_off) == (True, True)
+
+
+SPEECH = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2, "vocab_size": 8}
+SPEECH |= {"conv_dim": (8,), "conv_stride": (4,), "conv_kernel": (4,), "intermediate_size": 8}
+SPEECH |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "mask_time_prob": 0}
+
+
+def test_layerdrop_is_stochastic_depth_also_in_a_config():
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SPEECH, layerdrop=0.9))
+    with pytest.warns(UserWarning, match="says zero: config.layerdrop"):
+        train(lambda x: model(x)[0], DropoutScheduler(model, "none"), 1, (2, 40))
+    DropoutScheduler(model, "none", kind="stochastic_depth")
+    inputs = torch.randn(2, 40)
+    assert all(torch.equal(model(inputs)[0], model(inputs)[0]) for _ in range(5))
+
+
+def test_a_rate_that_falcon_reads_from_its_config_is_refused():
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.FalconModel(transformers.FalconConfig(**sizes, hidden_dropout=0.1))
+    with pytest.raises(ValueError, match="FalconDecoderLayer still calls dropout"):
+        train(lambda x: model((x > 0).long())[0], DropoutScheduler(model, "none"))
+
+
+def test_a_layer_that_is_made_during_training_is_refused():
+    def replace_layer(self, x):
+        self.net[1] = nn.Dropout(0.5)
+        return x
+
+    model = Drops(replace_layer)
+    with pytest.raises(ValueError, match=r"made net\.1 as it ran"):
+        train(model, DropoutScheduler(model, "early", 0.1, 3))
+
+
+def test_code_is_compiled_again_once_the_checks_have_passed():
+    graphs = []
+    model = plain()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    schedulers = [DropoutScheduler(model, "standard", kind=kind) for kind in ("dropout", "input")]
+    for compilations in (0, 1):
+        compiled(torch.ones(3, 4)).sum().backward()
+        assert len(graphs) == compilations
+        for scheduler in schedulers:
+            scheduler.step()
+
+
+def test_a_number_is_zero_after_the_last_step_for_a_model_that_ignores_eval_mode():
+    model = Drops(lambda self, x: functional.dropout(x, self.dropout))
+    model.dropout = 0.5
+    train(model, DropoutScheduler(model, "standard", total_steps=4), steps=4)
+    assert torch.equal(*(model.eval()(torch.ones(3, 4)) for _ in range(2)))

@@ -22,8 +22,8 @@ from early_late.accelerators.mlp_stack import MLPStack, evaluation_sizes
 from early_late.accelerators.tuning import is_close, tuned
 from early_late.config.schema import Config
 from early_late.dropout.sites import find_sites
-from early_late.files import hash_of_texts
 from early_late.models.small import MLP
+from early_late.runs.code import code_hash
 from early_late.runs.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
 from early_late.training.process import using_threads
@@ -42,7 +42,7 @@ STANDS_IN_FOR = (
     *("models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "fca2532d203c37d7"
+CHECKED_AGAINST = "5f22b0436f"
 
 _trials: dict[str, bool] = {}  # their outcomes, which hold for every seed and schedule
 
@@ -68,7 +68,7 @@ def may_stack(config: Config, model: nn.Module) -> bool:
 
 @cache
 def replaced_code_hash() -> str:
-    return hash_of_texts(Path(__file__).parents[1] / name for name in STANDS_IN_FOR)
+    return digest([code_hash(Path(__file__).parents[1] / name) for name in STANDS_IN_FOR])
 
 
 def stack_size(loader: Loader, count: int) -> int:
@@ -91,7 +91,7 @@ def accelerated(trainers: list[Trainer]) -> Iterator[Trainer | MLPStack]:
     library = _passing_library(trainers[0].loader)
     if library is None:
         [trainer] = trainers
-        with tuned(trainer):
+        with tuned(trainer.model, trainer.loader):
             yield trainer
     else:
         with _stack_settings():

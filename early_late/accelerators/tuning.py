@@ -19,13 +19,12 @@ from early_late.accelerators.wrappers import for_prediction
 from early_late.config.schema import ScheduleConfig
 from early_late.data.images import FileSplit
 from early_late.dropout.sites import find_sites
-from early_late.models.setup import set_up_model
+from early_late.models.setup import model_of
 from early_late.randomness import seeded
 from early_late.runs.identity import TREATMENT, digest, without
 from early_late.tasks.task import tensor_of
 from early_late.training.batches import Loader
 from early_late.training.process import using_threads
-from early_late.training.trainer import Trainer
 
 # A step's work is judged by the tensors that it keeps for its backward pass, counted in values.
 VALUES_PER_THREAD = 2_000_000  # with less to do, another thread only waits
@@ -56,13 +55,13 @@ _tunings: dict[str, Tuning] = {}
 
 
 @contextmanager
-def tuned(trainer: Trainer) -> Iterator[None]:
-    loader, tuning = trainer.loader, tuning_of(trainer.loader)
+def tuned(model: nn.Module, loader: Loader) -> Iterator[None]:
+    tuning = tuning_of(loader)
     loader.evaluation_size = tuning.evaluation_size
     threads = torch.get_num_threads()
     if tuning.max_threads and not loader.run.config.threads:
         threads = min(threads, tuning.max_threads)
-    with using_threads(threads), _using(tuning.kernels, trainer.model):
+    with using_threads(threads), _using(tuning.kernels, model):
         yield
 
 
@@ -93,7 +92,7 @@ class _Trial:
         self.run = loader.run.with_seed(0, probe=False)
         config = replace(self.run.config, schedule=ScheduleConfig("none"))
         self.is_streamed = isinstance(loader.data.train, FileSplit)
-        self.model, _ = set_up_model(config, loader.data)
+        self.model = model_of(config, loader.data)
         self.predict = for_prediction(
             self.model, config.precision, loader.data, loader.ranks.device
         )

@@ -5,20 +5,15 @@ import shlex
 from typing import Any
 
 import numpy as np
-import torch
 
 from early_late.commands.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, make_override
 from early_late.config.schema import CommandConfig
 from early_late.console import say, say_unwrapped, show_notes
-from early_late.data.load import data_of
-from early_late.dropout.head import HeadCheck
 from early_late.errors import UserError
 from early_late.launch.estimate import describe_cost
-from early_late.models.build import call
-from early_late.models.setup import set_up_model
-from early_late.randomness import seeded
+from early_late.models.trial import HEAD_ONLY
 from early_late.runs.checkpoint import load_checkpoint
 from early_late.runs.spec import RunSpec
 from early_late.studies import no_verdict
@@ -32,7 +27,13 @@ from early_late.studies.verdict import conclude, tested
 
 CHOSEN_KEYS = {"schedule", "schedule.name", "schedule._target_", "dataset.evaluate_on"}
 CHOSEN_KEYS |= {"schedule.cutoff_epoch", "schedule.cutoff_share"}
-STEERING_KEYS = ("diagnose.", "hydra", "output_dir", "dry_run")  # no part of the recipe
+STEERING_KEYS = (
+    "diagnose.",
+    "hydra",
+    "output_dir",
+    "dry_run",
+    "ignore_code_changes",
+)  # no part of the recipe
 EVALUATIONS_PER_RUN = 4  # enough for a curve; only the last one counts
 
 
@@ -52,11 +53,12 @@ def diagnose(composer: Composer, config: CommandConfig, typed: list[str]) -> int
     diagnosis = Diagnosis(trials, config.diagnose, config.dropout.rate, config.seed, _trivial(run))
     _check_held_out(standard.run)
     _check_held_out(run)
-    _check_reach(run)
+    if HEAD_ONLY in run.notes:
+        no_verdict.head_only()
     stages = [runner.runs(requests) for requests in diagnosis.likely_stages()]
     recipe.schedule_options.refuse_unknown()
     unused = CHOSEN_KEYS - {"schedule", "schedule._target_"}
-    show_notes([*run.notes, *notes_on_files(recipe, unused, "diagnose chooses it.")])
+    show_notes([*run.notes, *folder.notes, *notes_on_files(recipe, unused, "diagnose chooses it.")])
     say(f"If the regime is clear: about {describe_cost(stages, recipe.launcher)}")
     if config.dry_run:
         return 0
@@ -156,25 +158,11 @@ def _trivial(run: RunSpec) -> tuple[str, float] | None:
 
 
 def _check_held_out(run: RunSpec) -> None:
-    data, split = data_of(run.config), run.config.dataset.evaluate_on
+    data, split = run.data, run.config.dataset.evaluate_on
     no_verdict.check_size(split, len(data.held_out))
     labels = data.targets[1]
     if data.source.task == "classification" and len(labels) == len(data.held_out):  # not a sample
         no_verdict.check_classes(split, labels.numpy())
-
-
-@torch.no_grad()
-def _check_reach(run: RunSpec) -> None:
-    if run.config.dropout.kind != "dropout":
-        return
-    data = data_of(run.config)
-    model, sites = set_up_model(run.config, data)
-    for site in sites:
-        site.set_rate(run.config.dropout.rate)
-    HeadCheck(model, sites, no_verdict.head_only)
-    with seeded(0):
-        for _ in range(2):
-            call(model, data.example[0])
 
 
 def _overrides(typed: list[str], settings: Settings) -> list[str]:

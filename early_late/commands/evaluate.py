@@ -6,22 +6,20 @@ from early_late.config.compose import Composer
 from early_late.console import say, show_metrics, show_table
 from early_late.data.load import data_of
 from early_late.errors import UserError
+from early_late.models.setup import model_of
 from early_late.models.weights import load_weights, read_weights
 from early_late.runs.prepare import prepare
-from early_late.runs.reopen import reopen
+from early_late.runs.reopen import evaluate_alone, reopen
 from early_late.runs.spec import RunSpec
 from early_late.tasks.classification import TOP_5
-from early_late.training import evaluation
 from early_late.training.batches import Loader
-from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks, pick_device
-from early_late.training.trainer import Trainer
 
 
 def evaluate(path: Path, overrides: list[str]) -> int:
-    trainer, metrics = reopen(path, overrides)
-    run, metric = trainer.run, trainer.run.metric
-    if trainer.ema:
+    _, loader, metrics = reopen(path, overrides)
+    run, metric = loader.run, loader.run.metric
+    if run.config.ema_decay:
         say("Loss and metrics are those of the weights' moving average.")
     show_metrics(metrics, run)
     recorded = metric.spell(run.folder.summary()[metric.column()])
@@ -34,16 +32,15 @@ def evaluate_file(path: Path, composer: Composer) -> int:
     weights, ema = read_weights(path)
     columns = {"Weights": weights} if ema is None else {"Weights": weights, "Their EMA": ema}
     run = _run_to_evaluate(composer)
-    loader = Loader(run, data_of(run.config), Ranks(pick_device(run.config.device)))
+    loader = Loader(run, run.data, Ranks(pick_device(run.config.device)))
     rows = [[metric.title] for metric in run.metrics]
-    with process_settings(loader.ranks.device, run.config.threads):
-        trainer = Trainer(run, loader)
-        for stored in columns.values():
-            if other_head := load_weights(trainer.model, stored, path):
-                raise UserError(f"{other_head}\nChoose the dataset that it was trained on.")
-            scores = evaluation.evaluate(trainer.predict, loader, ["test"])["test"]
-            for row, metric in zip(rows, run.metrics, strict=True):
-                row.append(metric.spell(scores[metric.name].mean(dtype=float)))
+    model = model_of(run.config, run.data)
+    for stored in columns.values():
+        if other_head := load_weights(model, stored, path):
+            raise UserError(f"{other_head}\nChoose the dataset that it was trained on.")
+        scores = evaluate_alone(model, loader, ["test"])["test"]
+        for row, metric in zip(rows, run.metrics, strict=True):
+            row.append(metric.spell(scores[metric.name].mean(dtype=float)))
     dataset = run.config.dataset
     examples = f"{len(loader.data.held_out):,} {dataset.evaluate_on} examples"
     say(f"{run.label} with {path.name}, on {examples} of {dataset.name}:")
@@ -56,4 +53,4 @@ def _run_to_evaluate(composer: Composer) -> RunSpec:
     has_top_5 = len(data_of(config).train.classes) > 5 and config.task._target_ is None
     if has_top_5 and config.task.metric in (None, "accuracy"):
         config.task.metric = TOP_5.name  # accuracy is always measured too
-    return prepare(config, composer.typed_keys)
+    return prepare(config, composer.typed_keys, for_training=False)

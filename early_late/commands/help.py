@@ -125,6 +125,7 @@ Examples
 Keys
   output_dir=DIR               by default the folder itself, if you name one
                                folder of runs, or else a new one under outputs/
+  ignore_code_changes=false    pool runs that differ only in code
 """
 
 EVALUATE = """\
@@ -164,6 +165,7 @@ Keys
 SHARED_KEYS = """\
   output_dir=null              where results go; null: a folder under outputs/
   dry_run=false                only check, list the runs and estimate the time
+  ignore_code_changes=false    carry on or reuse runs that differ only in code
 """
 
 OPTIONS = """

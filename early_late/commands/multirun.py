@@ -17,11 +17,18 @@ from early_late.launch.callbacks import around_command
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import choose_launcher
 from early_late.launch.supervisor import train_all
-from early_late.runs.naming import folder_name, place
+from early_late.runs.naming import folder_name, place, refuse_unnamed_reuse
 from early_late.runs.prepare import prepare
 from early_late.runs.prepare_parts import ScheduleOptions
 
-LAUNCH_KEYS = ("output_dir", "dry_run", "hydra.launcher", "hydra.callbacks", "hydra.job.env_set")
+LAUNCH_KEYS = (
+    "output_dir",
+    "dry_run",
+    "ignore_code_changes",
+    "hydra.launcher",
+    "hydra.callbacks",
+    "hydra.job.env_set",
+)
 
 
 def multirun(composer: Composer) -> int:
@@ -43,7 +50,10 @@ def multirun(composer: Composer) -> int:
     schedule_options.refuse_unknown()
 
     default = folder_name("multirun", runs[0].label, runs[0].config.dataset.name)
-    parent = output_path(output_dir_of(raw, "sweep"), default)
+    output_dir = output_dir_of(raw, "sweep")
+    parent = output_path(output_dir, default)
+    if not output_dir:
+        refuse_unnamed_reuse(runs[0], parent)
     if (parent / "sweep.json").exists() or (parent / "identity.json").exists():
         raise UserError(f"{parent} holds a sweep or a single run. Choose another output_dir.")
     runs = place(runs, parent)
@@ -58,7 +68,7 @@ def multirun(composer: Composer) -> int:
     from early_late.report.collect import collect
     from early_late.report.write import show
 
-    failed = show(collect([run.folder.path for run in runs]))
+    failed = show(collect([run.folder.path for run in runs], raw.ignore_code_changes))
     show_location(parent)
     say_unwrapped(f"Figures:     {shlex.join(['early-late', 'report', short(parent)])}")
     return 1 if failed else 0

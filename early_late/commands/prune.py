@@ -20,7 +20,7 @@ from early_late.report.tables import as_csv
 from early_late.runs.identity import digest
 from early_late.runs.reopen import reopen
 from early_late.tasks.task import tensor_of
-from early_late.training.trainer import Trainer
+from early_late.training.batches import Loader
 
 POINTS = 12
 MAX_RUNS = 20
@@ -37,14 +37,14 @@ def prune(paths: list[Path], overrides: list[str], output_dir: str | None, draws
     curves: list[pd.DataFrame] = []
     identities = []
     for path in paths:
-        trainer, _ = reopen(path, overrides)
-        run = trainer.run
+        model, loader, _ = reopen(path, overrides)
+        run = loader.run
         name = (
             short(path) if same_names else path.name.removesuffix(f"-{run.folder.identity_hash()}")
         )
         if any(name == curve["run"].iloc[0] for curve in curves):
             name = path.name
-        curve = _curve(*_last_hidden_layer(trainer), draws)
+        curve = _curve(*_last_hidden_layer(model.cpu().eval(), loader), draws)
         curves.append(curve.assign(run=name, evaluate_on=run.config.dataset.evaluate_on))
         identities.append(run.identity)
     table = pd.concat(curves)[
@@ -70,12 +70,13 @@ def _cell(mean: float, spread: float) -> str:
 
 
 @torch.no_grad()
-def _last_hidden_layer(trainer: Trainer) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _last_hidden_layer(
+    model: nn.Module, loader: Loader
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Its activations on the held-out data, the output layer's weights and bias, and the labels."""
-    model, loader = trainer.model.cpu().eval(), trainer.loader
     held_out = loader.data.held_out
     refusal = UserError(
-        f"{trainer.run.label} has no hidden linear layer with ReLU right before its output "
+        f"{loader.run.label} has no hidden linear layer with ReLU right before its output "
         "layer, so it has no such units to prune. model=mlp and model=cnn have one."
     )
     if not held_out.classes:
@@ -88,7 +89,7 @@ def _last_hidden_layer(trainer: Trainer) -> tuple[np.ndarray, np.ndarray, np.nda
     hidden.register_forward_hook(lambda _, inputs, output: seen.append(output.relu()))
     activations, labels = [], []
     for inputs, targets in loader.plain(
-        held_out, loader.chunks(np.arange(len(held_out)), trainer.run.piece_size)
+        held_out, loader.chunks(np.arange(len(held_out)), loader.run.piece_size)
     ):
         logits, units = tensor_of(call(model, send(inputs, torch.device("cpu")))), seen.pop()
         fits = (

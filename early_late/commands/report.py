@@ -11,11 +11,11 @@ from early_late.report.write import show_report_location, write_report, write_ve
 from early_late.runs.identity import digest
 
 
-def report(paths: list[Path], output_dir: str | None) -> int:
+def report(paths: list[Path], output_dir: str | None, ignore_code_changes: bool) -> int:
     """The report goes into the folder that it is about, if that is one folder of runs."""
     # A diagnosis of the user's own loop has scores, but no run folders.
     verdict = read_verdict(paths[0]) if len(paths) == 1 and (paths[0] / "trials").is_dir() else {}
-    results = None if verdict else collect(paths)
+    results = None if verdict else collect(paths, ignore_code_changes)
     output = output_path(output_dir, f"report-{digest([str(path.resolve()) for path in paths])}")
     if not output_dir and len(paths) == 1 and not (paths[0] / "identity.json").exists():
         names = report_files(results.study.get("name", "") if results else "diagnose")

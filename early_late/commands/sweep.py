@@ -31,7 +31,7 @@ def sweep(composer: Composer, config: CommandConfig) -> int:
 
     tuning = study.tuning_runs([arm for arms in plan.candidates for arm in arms], tuning_seeds)
     stand_ins = study.final_runs(plan.stand_ins, seeds)
-    show_notes([*stand_ins[-1].notes, *plan.notes])
+    show_notes([*stand_ins[-1].notes, *plan.notes, *folder.notes])
     if config.dry_run:
         if tuning:
             say(
@@ -48,7 +48,7 @@ def sweep(composer: Composer, config: CommandConfig) -> int:
         for candidates in plan.candidates:
             if best := study.best(candidates, tuning_seeds):
                 arms.append(best)
-                picks.append(_describe_pick(study, best, candidates, tuning_seeds))
+                picks.append(_describe_pick(study, best, candidates, tuning_seeds, seeds))
             else:
                 schedule = candidates[0].settings["schedule"]
                 say(f"Left out: with schedule={schedule}, every candidate diverged on some seed.")
@@ -74,7 +74,11 @@ def _probed_seeds(config: CommandConfig, seeds: range) -> range:
     return seeds[:1] if config.gde.enabled is None else range(0)
 
 
-def _describe_pick(study: Study, best: Arm, candidates: list[Arm], seeds: range) -> dict:
+def _describe_pick(
+    study: Study, best: Arm, candidates: list[Arm], tuning_seeds: range, seeds: range
+) -> dict:
     key = study.folder.study["tune_key"]
-    scores = [[arm.settings[key], study.validation_score(arm, seeds)] for arm in candidates]
-    return {"arm": arm_key(best.run.identity), "value": best.settings[key], "validation": scores}
+    scores = [[arm.settings[key], study.validation_score(arm, tuning_seeds)] for arm in candidates]
+    [run] = study.final_runs([best], seeds[:1])
+    stored = run.folder.description().get("identity", run.identity)  # it may be of other code
+    return {"arm": arm_key(stored), "value": best.settings[key], "validation": scores}

@@ -14,12 +14,13 @@ from early_late.console import (
     show_metrics,
     show_notes,
 )
-from early_late.data.load import data_of
 from early_late.errors import Stopped, UserError, first_line
+from early_late.files import output_path
 from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import Launcher
-from early_late.runs.carry_on import choose_folder
+from early_late.runs.folder import RunFolder
+from early_late.runs.naming import place, refuse_unnamed_reuse
 from early_late.runs.prepare import prepare
 from early_late.runs.spec import RunSpec
 from early_late.training.ranks import Ranks, join_ranks
@@ -36,19 +37,25 @@ def train(composer: Composer, config: CommandConfig) -> int:
     with join_ranks(config.device) as ranks:  # more than one only under torchrun
         is_first = ranks.rank == 0  # it alone prints and writes
         console.quiet = not is_first
+        config.output_dir = output_dir_of(composer.raw, "run")
         run = prepare(config, composer.typed_keys)
         run.overrides = composer.overrides
         _check_shares(run, ranks)
         callbacks = callbacks_of(composer.raw) if is_first else None
-        carrying_on = choose_folder(run, output_dir_of(composer.raw, "run"), composer.config_dir)
-        if is_first and not carrying_on:
-            run.folder.check_free_for(run.identity)
+        if config.output_dir:
+            run.folder = RunFolder(output_path(config.output_dir))
+        else:
+            place([run], output_path(None))
+            if is_first:
+                refuse_unnamed_reuse(run, run.folder.path)
+        if is_first:
+            run.folder.check_free_for(run)
             if not config.dry_run:
                 run.folder.claim(run)
+        show_notes(run.notes)
         if config.dry_run:
             show_dry_run([[run]], Launcher("Basic", {}, 1))
             return 0
-        show_notes(run.notes)
         with around_command(callbacks, run.folder.path, "run"):
             if ranks.from_first(run.folder.is_final()):
                 say("This run is done already.")
@@ -68,7 +75,7 @@ def _show_result(run: RunSpec) -> int:
 
 
 def _check_shares(run: RunSpec, ranks: Ranks) -> None:
-    smallest = min(run.piece_size, len(data_of(run.config).held_out))
+    smallest = min(run.piece_size, len(run.data.held_out))
     if smallest < ranks.size:
         raise UserError(
             f"{ranks.size} processes cannot share {smallest} examples. batch_size is the global "

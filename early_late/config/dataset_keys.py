@@ -29,8 +29,6 @@ class DatasetConfig(Part):
     split: str | None = setting(None, argument=True)  # null: random, unless that may leak
     group: str | None = setting(None, argument=True, text="name")  # a column or an array
     allow_copies: bool | None = setting(False, argument=True, in_identity=False)
-    # runs/prepare.py sets this for a run that 0.1.0 began, so that it keeps its split.
-    read_as_first_release: bool = setting(False, in_identity=False)
 
     # Image folders
     root: str | None = setting(None, argument=True, in_identity=False, text="path")

@@ -186,6 +186,7 @@ class CommandConfig(Config):
     diagnose: DiagnoseConfig = field(default_factory=DiagnoseConfig)
     output_dir: str | None = setting(None, text="path")  # null: a new folder under outputs/
     dry_run: bool = False
+    ignore_code_changes: bool = False  # carry on or reuse runs that differ only in code
     tables: dict[str, Any] = field(default_factory=dict)  # for a recipe's ${interpolations}
 
 

@@ -12,6 +12,7 @@ import yaml
 
 from early_late.config import CONF, GROUPS, WITH_CUSTOM
 from early_late.errors import UserError
+from early_late.runs.migrations import upgrade_config
 
 PRIMARY = "user_primary"
 
@@ -40,7 +41,7 @@ def stage(folder: Path, name: str | None, staging: Path, typed_keys: set[str]) -
         shutil.copy(CONF / "config.yaml", staging)
         return "config"
     # Under another name, so that a user's config.yaml can build on ours.
-    primary = _with_defaults(yaml.safe_load(_read(found[0])) or {})
+    primary = _with_defaults(upgrade_config(yaml.safe_load(_read(found[0])) or {}))
     _yield_to_command_line(primary, typed_keys)
     (staging / f"{PRIMARY}.yaml").write_text(yaml.safe_dump(primary), encoding="utf-8")
     return PRIMARY

@@ -66,10 +66,12 @@ def is_large(*splits: FileSplit) -> bool:
 def files_of(images: dict[str, list[str]], config: Decoding) -> FileSplit:
     """`images` has the paths of each class."""
     paths = [path for of_class in images.values() for path in of_class]
+    digests, is_sampled = image_cache.digests(paths)
     return FileSplit(
         config=config,
         paths=np.array([os.fsencode(path) for path in paths]),
-        digests=image_cache.digests(paths),
+        digests=digests,
+        is_sampled=is_sampled,
         targets=np.repeat(np.arange(len(images)), list(map(len, images.values()))),
         classes=list(images),
         shape=(config.channels, config.image_size, config.image_size),
@@ -110,7 +112,7 @@ def _joined(splits: list[FileSplit]) -> FileSplit:
         for name in (*FileSplit.per_example, "groups")
         if getattr(splits[0], name) is not None
     }
-    return replace(splits[0], **entries)
+    return replace(splits[0], is_sampled=any(split.is_sampled for split in splits), **entries)
 
 
 def _notes(layout: Layout, files: FileSplit) -> list[str]:

@@ -19,15 +19,16 @@ from early_late.files import hash_of_texts, make_folder, replacing
 MAX_READ_BYTES = 2 << 30  # of a larger set, only a sample is read before training
 
 
-def digests(paths: list[str]) -> np.ndarray:
-    """Eight bytes a file, which survive a copy to another machine."""
+def digests(paths: list[str]) -> tuple[np.ndarray, bool]:
+    """Eight bytes a file, which survive a copy elsewhere; and whether only some files were read."""
     with _naming_the_file():
         sizes = [Path(path).stat().st_size for path in paths]
         stride = 1 + sum(sizes) // MAX_READ_BYTES
-        return keys_of(
+        keys = keys_of(
             os.fsencode(f"{Path(path).name} {size}") if index % stride else Path(path).read_bytes()
             for index, (path, size) in enumerate(zip(paths, sizes, strict=True))
         )
+    return keys, stride > 1
 
 
 def pixel_range(files: FileSplit) -> tuple[float, float] | None:
@@ -63,6 +64,7 @@ def decoded(files: FileSplit) -> TensorSplit:
         shape=files.shape,
         copies=keys_of(image.tobytes() for image in images),
         groups=files.groups,
+        is_sampled=files.is_sampled,
     )
 
 

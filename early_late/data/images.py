@@ -93,6 +93,7 @@ def as_tensor(image: Image.Image) -> Tensor:
 @dataclass(kw_only=True)
 class FileSplit(Split):
     per_example = ("paths", "digests", "targets")
+    stored_name = "FileSplit"
 
     config: Decoding
     # NumPy arrays, because forked workers would slowly copy lists of Python objects.

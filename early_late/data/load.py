@@ -1,11 +1,14 @@
 """From a dataset's config to the two standardised splits that a run uses."""
 
 import hashlib
+import io
+import json
 import math
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,13 +17,20 @@ from torch import Tensor
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig, Config
 from early_late.data.splits import Inputs, Request, Source, Split, moments
-from early_late.data.splitting import hold_out, leaks, without_leaks
+from early_late.data.splitting import cut_up, hold_out, leaks, split_up, without_leaks
 from early_late.data.user_dataset import source_of
 from early_late.errors import UserError, as_user_error
 from early_late.parts import bind_part, find_target
 from early_late.randomness import seeded
 
 MAX_VALIDATION = 10_000
+
+
+@dataclass(frozen=True)
+class EarlierSplit:
+    """A run that has begun keeps its examples, however we would choose them today."""
+
+    file: Path | None  # as Data.split_file wrote it. None for a run of version 0.1.0.
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Data:
     fingerprint: str
     source: Source  # with our splits in the place of its own
     available: int  # training examples, before any were set aside
+    sizes_as_read: list[int]  # of the source's own splits
 
     @property
     def notes(self) -> list[str]:
@@ -40,6 +51,25 @@ class Data:
         """Of the training and held-out splits, as the task gets them. For large ones, a sample."""
         train, held_out = (s.standardised(s.known_targets()) for s in (self.train, self.held_out))
         return train, held_out
+
+    @cached_property
+    def layout(self) -> str:
+        """A hash of the class names and the shapes, which the fingerprint leaves out."""
+        layout = self.train.classes, tuple(self.train.shape), tuple(self.targets[0].shape[1:])
+        return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]
+
+    @cached_property
+    def split_file(self) -> bytes:
+        """An .npz of the positions that the two splits have among all examples."""
+        file = io.BytesIO()
+        np.savez_compressed(
+            file,
+            train=cast(np.ndarray, self.train.positions),
+            held_out=cast(np.ndarray, self.held_out.positions),
+            sizes_as_read=self.sizes_as_read,
+            available=self.available,
+        )
+        return file.getvalue()
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -81,29 +111,29 @@ class Data:
 
 
 # Runs in one process mostly share their data: a study's test and validation versions at most.
-_loaded: dict[tuple[str, str], Data] = {}
+_loaded: dict[tuple[str, EarlierSplit | None, str], Data] = {}
 
 
-def data_of(config: Config) -> Data:
+def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
     task = find_target("task", config.task.target_path) if config.task.name else None
-    return load_data(config.dataset, getattr(task, "kind", ""))
+    return load_data(config.dataset, getattr(task, "kind", ""), earlier)
 
 
-def load_data(config: DatasetConfig, task: str = "") -> Data:
+def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | None = None) -> Data:
     """`task` says how to read the targets. If it is empty, the data decides."""
-    decided_by_data = _loaded.get((repr(config), ""))
+    decided_by_data = _loaded.get((repr(config), earlier, ""))
     if decided_by_data and decided_by_data.source.task == task:
         return decided_by_data
-    key = repr(config), task
+    key = repr(config), earlier, task
     if key not in _loaded:
         if len(_loaded) == 2:
             del _loaded[next(iter(_loaded))]
-        _loaded[key] = _select(_read(config, task), config)
+        _loaded[key] = _select(_read(config, task, earlier), config, earlier)
     return _loaded[key]
 
 
-def _read(config: DatasetConfig, task: str) -> Source:
-    if config.read_as_first_release and config.name in ("table", "folder", "imagenet"):
+def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Source:
+    if earlier and not earlier.file and config.name in ("table", "folder", "imagenet"):
         from early_late.data import first_release  # it needs pandas, which is slow to import
 
         with as_user_error(f"Cannot load dataset={config.name}"):
@@ -122,8 +152,21 @@ def _read(config: DatasetConfig, task: str) -> Source:
     return source
 
 
-def _select(source: Source, config: DatasetConfig) -> Data:
-    train, held_out = _splits(source, config)
+def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None) -> Data:
+    sizes = [len(split) for split in source.splits.values()]
+    positions = cut_up(np.arange(sum(sizes), dtype=np.int32), source.splits)
+    numbered: dict[str, Any] = {
+        name: replace(split, positions=positions[name]) for name, split in source.splits.items()
+    }
+    source = replace(source, **numbered)
+    stored = _read_split_file(earlier.file) if earlier and earlier.file else None
+    if stored and stored["sizes_as_read"].tolist() == sizes:  # or else it is other data
+        train, held_out = (_at(stored[name], source) for name in ("train", "held_out"))
+        available = int(stored["available"])
+    else:
+        source = split_up(source)
+        train, held_out = _splits(source, config)
+        available = len(source.train)
     if len(train) < 2:
         raise UserError(f"Training needs 2 examples or more, and the splits leave {len(train)}.")
     if train.classes:
@@ -134,11 +177,25 @@ def _select(source: Source, config: DatasetConfig) -> Data:
     if source.task == "regression":
         targets = torch.from_numpy(train.known_targets())
         scaling["target_mean"], scaling["target_std"] = moments(targets.split(1024))
-    content = f"{train.fingerprint()} {held_out.fingerprint()} {type(train).__name__}"
+    content = f"{train.fingerprint()} {held_out.fingerprint()} {train.stored_name}"
     train, held_out = replace(train, **scaling), replace(held_out, **scaling)
     fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
     selected = replace(source, train=train, test=held_out, validation=None)
-    return Data(train, held_out, fingerprint, selected, available=len(source.train))
+    return Data(train, held_out, fingerprint, selected, available, sizes)
+
+
+def _read_split_file(path: Path) -> dict[str, np.ndarray]:
+    with as_user_error(f"{path} is damaged", "\nRestore it, or delete it."), np.load(path) as file:
+        return dict(file)
+
+
+def _at(positions: np.ndarray, source: Source) -> Split:
+    """These examples, which all lie in one of the source's splits."""
+    for split in source.splits.values():
+        if positions[0] < len(split):
+            break
+        positions = positions - len(split)
+    return split.subset(positions)
 
 
 def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
@@ -149,7 +206,7 @@ def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
     if size < available:
         train = train.subset(np.arange(size))
     if config.evaluate_on == "test":
-        return train, source.test
+        return train, cast(Split, source.test)
     if source.validation is not None:
         return train, source.validation
     wanted = max(1, min(MAX_VALIDATION, size // 6))
@@ -157,7 +214,8 @@ def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
     unseen = np.flatnonzero(~leaks(unused, [train]))
     if len(unseen) >= wanted:  # unused examples cost the run nothing
         return train, unused.subset(unseen)
-    train, validation = hold_out(train, wanted, config.split_seed, source.ordered)
+    is_ordered = source.splitting is not None and source.splitting.split == "ordered"
+    train, validation = hold_out(train, wanted, config.split_seed, is_ordered)
     return train, without_leaks(validation, "validation", [train], source.notes)
 
 

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor
 from early_late.config.schema import AugmentConfig
 from early_late.data import augment as augmentations
 from early_late.randomness import seeded
+
+if TYPE_CHECKING:
+    from early_late.data.splitting import Splitting
 
 Inputs = Tensor | dict[str, Tensor]  # a dict goes to the model as keyword arguments
 Batches = Generator[tuple[Inputs, Tensor], None, None]
@@ -29,10 +32,12 @@ class Request(NamedTuple):
 @dataclass(kw_only=True)
 class Split(ABC):
     per_example: ClassVar[tuple[str, ...]]  # the fields with one entry for each example
+    stored_name: ClassVar[str] = ""  # part of stored fingerprints, so it never changes
 
     shape: tuple[int, ...]  # of one example's input
     classes: list[str] = field(default_factory=list)  # for classification
     draws_random: bool = False  # whether reading an example needs a seed even without `augment`
+    is_sampled: bool = False  # whether it is so large that the fingerprint covers only a sample
     # What to standardise with, in stored units and shaped to broadcast over an example.
     mean: Tensor | None = None
     std: Tensor | None = None
@@ -41,12 +46,14 @@ class Split(ABC):
     # For each example, a value that it shares with its copies, or with the rest of its group.
     copies: np.ndarray | None = None
     groups: np.ndarray | None = None
+    positions: np.ndarray | None = None  # among all examples, as they were read
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     def subset(self, indices: np.ndarray) -> Self:
-        entries = {name: getattr(self, name) for name in (*self.per_example, "copies", "groups")}
+        names = (*self.per_example, "copies", "groups", "positions")
+        entries = {name: getattr(self, name) for name in names}
         return replace(self, **{k: v[indices] for k, v in entries.items() if v is not None})
 
     @abstractmethod
@@ -92,6 +99,7 @@ class Split(ABC):
 @dataclass(kw_only=True)
 class TensorSplit(Split):
     per_example = ("inputs", "targets")
+    stored_name = "TensorSplit"
 
     inputs: Tensor
     targets: np.ndarray
@@ -161,14 +169,19 @@ class Source:
     """A dataset as it comes, before any choice of subset or validation data."""
 
     train: Split
-    test: Split
+    test: Split | None
     validation: Split | None = None
+    splitting: "Splitting | None" = None  # how we split it further, unless it is used as it is
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     task: str = "classification"  # that its targets are for
     vocab_size: int = 0  # where the inputs are token ids
-    ordered: bool = False  # whether later examples must not be used to predict earlier ones
     # What data/raw_inputs.py needs to read further inputs in the same way.
     encoding: dict[str, Any] = field(default_factory=lambda: {"kind": "arrays"})
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in named.items() if split is not None}
 
 
 def as_point(example: Tensor) -> np.ndarray | None:

@@ -58,6 +58,14 @@ def with_copies(splits: Mapping[str, Split], copies: np.ndarray) -> dict[str, Sp
 
 def source_from(splits: Mapping[str, Split], how: Splitting) -> Source:
     """From "train", and any of "validation" and "test"."""
+    return Source(splits["train"], splits.get("test"), splits.get("validation"), how)
+
+
+def split_up(source: Source) -> Source:
+    """Hold out a test split where there is none, and keep what training has out of the others."""
+    splits, how, notes = source.splits, source.splitting, source.notes
+    if how is None:
+        return source
     if how.is_ambiguous_for(splits):
         raise UserError(f"{ALIKE}.\nAdd {CHOOSE_A_SPLIT}.")
     if how.split == "group" and splits["train"].groups is None:
@@ -65,7 +73,6 @@ def source_from(splits: Mapping[str, Split], how: Splitting) -> Source:
     if how.allow_copies:
         splits = {name: replace(split, copies=None) for name, split in splits.items()}
     train, ordered = splits["train"], how.split == "ordered"
-    notes = []
     if train.copies is not None and (repeats := len(train) - len(np.unique(train.copies))):
         notes.append(f"{repeats:,} examples are copies of others. No copy is on both sides.")
     if len(splits) == 1:
@@ -82,7 +89,9 @@ def source_from(splits: Mapping[str, Split], how: Splitting) -> Source:
         seen.append(split)
     if "test" not in held_out:  # as in ImageNet, where val plays the part of the test split
         held_out = {"test": held_out["validation"]}
-    return Source(train, held_out["test"], held_out.get("validation"), notes, ordered=ordered)
+    return replace(
+        source, train=train, test=held_out["test"], validation=held_out.get("validation")
+    )
 
 
 def hold_out(examples: Split, size: int, seed: int, ordered: bool) -> tuple[Split, Split]:

@@ -27,6 +27,7 @@ class TextSplit(Split):
     """A window has `context` inputs, and as targets the bytes one further on."""
 
     per_example = ("starts",)
+    stored_name = "TextSplit"
 
     arrays: list[np.ndarray]
     starts: np.ndarray  # of the windows, counted through all arrays one after the other

@@ -46,6 +46,7 @@ class Reading:
 @dataclass(kw_only=True)
 class DatasetSplit(Split):
     per_example = ("indices",)
+    stored_name = "DatasetSplit"
 
     dataset: Any
     indices: np.ndarray
@@ -123,6 +124,7 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
             workers=config.workers,
             shape=max(reading.shape for reading in readings.values()),
             draws_random=readings[name].draws_random,
+            is_sampled=readings[name].stride > 1,
         )
         for name, dataset in datasets.items()
     }

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import wrap_torch_function
 
 LEVELS = 1 << 16
 
@@ -23,6 +24,7 @@ def threshold_and_scale(rate: float) -> tuple[float, float]:
     return dropped - LEVELS / 2, LEVELS / (LEVELS - dropped) if dropped < LEVELS else 0.0
 
 
+@wrap_torch_function(lambda x, *_, **__: (x,))  # so that a recording sees it by name
 def drop(x: Tensor, rate: float, per_sample: bool = False) -> Tensor:
     threshold, scale = threshold_and_scale(rate)
     if per_sample:

@@ -1,13 +1,15 @@
 """The scheduler for other people's training loops."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from torch import nn
 
+from early_late.dropout.check import DropoutCheck
 from early_late.dropout.named_schedule import NamedSchedule
-from early_late.dropout.sites import NothingToSchedule, select_sites, unwrap
+from early_late.dropout.sites import NothingToSchedule, as_patterns, select_sites, unwrap
 from early_late.dropout.watch import Watch
 
 
@@ -24,10 +26,11 @@ class DropoutScheduler:
         total_steps: the length of training, which increasing and decreasing need.
         include, exclude: names of layers or of their parents, with shell-style wildcards.
             `include` may also name a number or a layer that is not recognised as a rate.
+        on_created: gets the new scheduler. By this a Trial learns of one that a callback makes.
 
     Raises:
         ValueError: if the settings are incomplete, or the model has nothing to schedule.
-            `step()` raises it too, if training turns out not to use the scheduled layers.
+            `step()` raises it too, if training is seen not to follow the schedule.
     """
 
     def __init__(
@@ -42,24 +45,28 @@ class DropoutScheduler:
         total_steps: int | None = None,
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
+        on_created: Callable[["DropoutScheduler"], None] | None = None,
     ) -> None:
         self._schedule = NamedSchedule(schedule, rate, cutoff_step, total_steps, shape)
-        include = [include] if isinstance(include, str) else include
-        exclude = [exclude] if isinstance(exclude, str) else exclude
+        include, exclude = as_patterns(include), as_patterns(exclude)
         try:
             self._sites = select_sites(model, kind, include, exclude)
         except NothingToSchedule:
             if schedule != "none":
                 raise
             self._sites = []  # a baseline arm may well have no layers of this kind
-        drops = schedule != "none" and rate > 0
-        self._watch = Watch(unwrap(model), self._sites) if drops else None
+        self._numbers = [site for site in self._sites if not site.is_layer]
+        self.watch = Watch(DropoutCheck(unwrap(model), self._sites, kind, include, exclude))
+        weakref.finalize(self, self.watch.close)
+        self.steps_done = -1
         self.set_step(0)
+        if on_created:
+            on_created(self)
 
     @property
     def rate(self) -> float:
         """The rate of the next update."""
-        return self._schedule.at(self._step)
+        return self._schedule.at(self.steps_done)
 
     @property
     def layers(self) -> list[str]:
@@ -67,25 +74,34 @@ class DropoutScheduler:
         return [site.name for site in self._sites]
 
     def step(self) -> None:
-        self.set_step(self._step + 1)
+        self.set_step(self.steps_done + 1)
 
     def set_step(self, step: int) -> None:
         """Go to the point where `step` updates are done."""
-        self._step = step
+        is_new, self.steps_done = step != self.steps_done, step
         rate = self.rate
         for site in self._sites:
             site.set_rate(rate)
-        if self._watch:
-            self._watch.check(rate)
+        is_last = step == self._schedule.total_steps
+        if is_new or rate != self.watch.rate:
+            self.watch.next_update(None if is_last else rate)
+        if is_last:
+            self.pause()
+
+    def pause(self) -> None:
+        """Before an evaluation, zero the rates that are plain numbers, until the next `set_step`.
+
+        A layer obeys eval mode, but `F.dropout(x, self.dropout)` does not.
+        """
+        for site in self._numbers:
+            site.set_rate(0.0)
 
     def close(self) -> None:
         """Stop checking that the model drops, and remove the hooks for it. Rates stay scheduled."""
-        if self._watch:
-            self._watch.close()
-        self._watch = None
+        self.watch.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "schedule": asdict(self._schedule)}
+        return {"step": self.steps_done, "schedule": asdict(self._schedule)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._schedule = NamedSchedule(**state["schedule"])

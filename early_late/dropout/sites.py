@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,9 +18,24 @@ from early_late.dropout.dilution import (
     attach_weight_dropout,
 )
 from early_late.dropout.layers import Dropout
-from early_late.dropout.numbers import DEPTH_NAME, kind_of_number
 from early_late.dropout.schedules import KINDS
 
+# Besides torch's own layers, a rate is known by its layer's class name, or by its own name.
+LAYER_NAMES = {
+    "dropout": re.compile(r"DropBlock|StableDropout"),
+    "stochastic_depth": re.compile(r"Drop_?Path|Stochastic_?Depth", re.IGNORECASE),
+}
+NUMBER_NAMES = {
+    "dropout": re.compile(
+        r"((attention|attn|hidden|activation|resid|residual|proj|mlp|ffn|emb|embd|embedding)_)?"
+        r"(dropout|p?drop)(_p|_rate)?"
+    ),
+    "stochastic_depth": re.compile(
+        r"(drop_?path|stochastic_?depth)(_p|_prob|_rate)?|sample_drop_ratio|layerdrop"
+    ),
+}
+# Transformers' speech models read these from their config at every pass.
+CONFIG_NAMES = ("layerdrop", "speech_encoder_layerdrop")
 LAYER_RATE = re.compile(r"p|prob|rate|drop(_path)?(_p|_prob|_rate|_ratio)?")
 
 HOW_TO_BUILD = {
@@ -39,7 +55,7 @@ class Site:
     name: str
     kind: str
     module: nn.Module  # its place in the model
-    owner: nn.Module  # holds the rate: the module itself, or a hook on it
+    owner: Any  # holds the rate: the module itself, its config, or a hook on it
     attribute: str
     share: float = 1.0  # of the scheduled rate: stochastic depth grows with depth
 
@@ -47,6 +63,10 @@ class Site:
     def is_layer(self) -> bool:
         """Whether the module does nothing but drop, as against a block that holds a number."""
         return self.owner is self.module and self.attribute == _layer_rate(self.module)
+
+    @property
+    def rate(self) -> float:
+        return getattr(self.owner, self.attribute)
 
     def set_rate(self, rate: float) -> None:
         setattr(self.owner, self.attribute, rate * self.share)
@@ -63,7 +83,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 def find_sites(model: nn.Module) -> list[Site]:
     """The sites of all kinds, in the order of the model's modules."""
     modules = list(unwrap(model).named_modules())
-    sites = [site for name, module in modules for site in _sites_in(name, module)]
+    distinct: dict[tuple[int, str], Site] = {}  # many modules may hold one config
+    for name, module in modules:
+        for site in _sites_in(name, module):
+            distinct.setdefault((id(site.owner), site.attribute), site)
+    sites = list(distinct.values())
     _ramp_by_depth(sites, [module for _, module in modules])
     return sites
 
@@ -71,14 +95,14 @@ def find_sites(model: nn.Module) -> list[Site]:
 def select_sites(
     model: nn.Module,
     kind: str,
-    include: Sequence[str] = (),
-    exclude: Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
     head: nn.Module | None = None,
 ) -> list[Site]:
     """The sites to schedule, with hooks attached where the kind needs them. Never empty."""
     if kind not in KINDS:
         raise ValueError(f"Unknown kind {kind!r}. Use one of {', '.join(KINDS)}.")
-    model = unwrap(model)
+    model, include, exclude = unwrap(model), as_patterns(include), as_patterns(exclude)
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError("A scripted model's rates are fixed. Train the original, script last.")
     if kind == "dropout" and not include:
@@ -95,10 +119,13 @@ def select_sites(
         raise NothingToSchedule(
             f"{type(model).__name__} has nothing to schedule as {kind}. {HOW_TO_BUILD[kind]}"
         )
-    for pattern in [*include, *exclude]:
-        if not any(name_matches(site.name, [pattern]) for site in found):
-            names = ", ".join(site.name for site in found[:5])
-            raise ValueError(f"{pattern!r} matches no {kind} layer. The first ones are: {names}.")
+    names = [site.name for site in found]
+    calls = [_join(name, "forward") for name, _ in model.named_modules()]  # may be left dropping
+    for patterns, known in ((include, names), (exclude, names + calls)):
+        for pattern in patterns:
+            if not any(name_matches(name, [pattern]) for name in known):
+                first = ", ".join(names[:5])
+                raise ValueError(f"{pattern!r} matches no {kind} layer. The first are: {first}.")
     chosen = [
         s
         for s in found
@@ -122,14 +149,16 @@ def mark_included_rates(model: nn.Module, kind: str, include: Sequence[str]) -> 
     for prefix, module in model.named_modules():
         for attribute, name in _numbers_in(prefix, module).items():
             last = name.rpartition(".")[2]
-            if any(fnmatchcase(name, p) and p.rpartition(".")[2] == last for p in include):
+            is_named = any(fnmatchcase(name, p) and p.rpartition(".")[2] == last for p in include)
+            is_known_layer = _layer_rate(module) and _kind(module, attribute)
+            if is_named and not is_known_layer:
                 vars(module).setdefault("included_rates", {})[attribute] = kind
 
 
 @contextmanager
 def nothing_dropped(model: nn.Module) -> Iterator[None]:
     """Set every rate to zero for a while. Unlike eval(), this leaves BatchNorm as it trains."""
-    rates = [(site, getattr(site.owner, site.attribute)) for site in find_sites(model)]
+    rates = [(site, site.rate) for site in find_sites(model)]
     try:
         for site, _ in rates:
             site.set_rate(0.0)
@@ -137,6 +166,10 @@ def nothing_dropped(model: nn.Module) -> Iterator[None]:
     finally:
         for site, rate in rates:
             setattr(site.owner, site.attribute, rate)
+
+
+def as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def name_matches(name: str, patterns: Sequence[str]) -> bool:
@@ -156,7 +189,7 @@ def _refuse_lora_without_dropout(model: nn.Module) -> None:
 def _ramp_by_depth(sites: list[Site], modules: list[nn.Module]) -> None:
     """Give stochastic depth a share that grows from 0 in the first block to 1 in the last."""
     parents = {child: module for module in modules for child in module.children()}
-    ramped = [s for s in sites if s.kind == "stochastic_depth" and s.attribute != "layerdrop"]
+    ramped = [s for s in sites if s.kind == "stochastic_depth" and "layerdrop" not in s.attribute]
     block_of = [parents.get(site.module) if site.is_layer else site.module for site in ramped]
     # A block whose rate is 0 keeps the attribute, as Identity or None, and its place in the ramp.
     blocks = [
@@ -164,16 +197,25 @@ def _ramp_by_depth(sites: list[Site], modules: list[nn.Module]) -> None:
         for module in modules
         if module in block_of or hasattr(module, "drop_path") or hasattr(module, "drop_path1")
     ]
+    # A whole model or stage may keep the number that it was built with, and is no block.
+    for holder in {site.module for site in ramped if not site.is_layer}:
+        if any(inner in blocks for inner in holder.modules() if inner is not holder):
+            blocks.remove(holder)
     if len(blocks) > 1:
         for site, block in zip(ramped, block_of, strict=True):
-            site.share = 1.0 if block is None else blocks.index(block) / (len(blocks) - 1)
+            site.share = blocks.index(block) / (len(blocks) - 1) if block in blocks else 1.0
 
 
 def _sites_in(prefix: str, module: nn.Module) -> Iterator[Site]:
     included = vars(module).get("included_rates", {})
     for attribute, name in _numbers_in(prefix, module).items():
-        if kind := _kind(module, attribute) or included.get(attribute):
+        if kind := included.get(attribute) or _kind(module, attribute):
             yield Site(name, kind, module, module, attribute)
+    config = vars(module).get("config")
+    for attribute in CONFIG_NAMES:
+        if _is_rate(getattr(config, attribute, None)):
+            name = _join(prefix, f"config.{attribute}")
+            yield Site(name, "stochastic_depth", module, config, attribute)
     for hook in vars(module).values():
         if isinstance(hook, InputDropout):
             yield Site(_join(prefix, "input"), "input", module, hook, "p")
@@ -194,11 +236,12 @@ def _kind(module: nn.Module, attribute: str) -> str | None:
     if isinstance(module, nn.RNNBase) and module.num_layers == 1:
         return None  # its dropout sits between layers
     if attribute == _layer_rate(module):
-        if DEPTH_NAME.search(type(module).__name__):
-            return "stochastic_depth"
-        if _is_torch_dropout(module) or re.search("DropBlock|StableDropout", type(module).__name__):
+        for kind, names in LAYER_NAMES.items():
+            if names.search(type(module).__name__):
+                return kind
+        if _is_torch_dropout(module):
             return "dropout"
-    return kind_of_number(module, attribute)
+    return next((kind for kind, names in NUMBER_NAMES.items() if names.fullmatch(attribute)), None)
 
 
 def _layer_rate(module: nn.Module) -> str | None:

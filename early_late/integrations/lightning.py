@@ -37,8 +37,21 @@ class DropoutCallback(SchedulerCallback, Callback):
     ) -> None:
         step = _steps_done(trainer)
         self.scheduler.set_step(step)
-        if step == self._logged_step:  # a further batch of the same update
-            return
+        if step != self._logged_step:  # or else it is a further batch of the same update
+            self._log_step(trainer, step, batch_idx)
+        if recording := self.scheduler.watch.recording:
+            recording.enter(module)  # training_step is no call of the module, but may drop too
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if recording := self.scheduler.watch.recording:
+            recording.leave(module)
+        self.scheduler.pause()
+
+    def on_exception(self, *_: Any) -> None:
+        if hasattr(self, "scheduler"):
+            self.scheduler.close()
+
+    def _log_step(self, trainer: Trainer, step: int, batch_idx: int) -> None:
         self._logged_step = step
         metrics = {}
         if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from early_late.gradients import SAMPLE_PARTS, check_measurable, measure_updates, undisturbed
 from early_late.integrations.side_effects import identical, scratch_attributes, weights_kept
@@ -168,13 +168,17 @@ def _load_in_groups(loader: DataLoader, batches: Indices, size: int) -> Iterator
 
 def _load(loader: DataLoader, batches: Indices) -> Iterator:
     """Load in new worker processes, whose copies of the dataset and collator are thrown away."""
+    # These hold no state, and may lie on a GPU, which a forked process cannot use.
+    is_plain = (
+        type(loader.dataset) in (TensorDataset, Tensor) and loader.collate_fn is default_collate
+    )
+    workers = loader.num_workers or (0 if is_plain else 1)
+    context = loader.multiprocessing_context if workers == loader.num_workers else START_METHOD
     yield from DataLoader(
         loader.dataset,
         batch_sampler=batches,
         collate_fn=loader.collate_fn,
-        num_workers=max(loader.num_workers, 1),
+        num_workers=workers,
         worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context
-        if loader.num_workers
-        else START_METHOD,
+        multiprocessing_context=context,
     )

@@ -47,6 +47,9 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             # A subclass's log() may flush averages of its own, ahead of their time.
             Trainer.log(trainer, metrics)
 
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.scheduler.pause()
+
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, logs: dict, **parts: Any
     ) -> None:

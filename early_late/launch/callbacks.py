@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from early_late.console import say, short
 from early_late.errors import UserError, first_line
 from early_late.files import import_from_working_folder
+from early_late.randomness import seeded
 from early_late.runs.spec import RunSpec
 
 
@@ -34,7 +35,8 @@ def callbacks_of(raw: DictConfig) -> Callbacks | None:
         return None
     import_from_working_folder()
     try:
-        hooks = Hooks(raw)
+        with seeded(0):  # as parts.find_target imports the user's files
+            hooks = Hooks(raw)
         pickle.dumps(hooks)
     except Exception as error:  # the user's code may raise anything
         raise UserError(

@@ -2,11 +2,10 @@
 
 import shutil
 
-from early_late.data.load import data_of
 from early_late.errors import UserError
 from early_late.launch.jobs import MAX_STACK
 from early_late.launch.launcher import Launcher
-from early_late.models.setup import set_up_model
+from early_late.models.setup import model_of
 from early_late.runs.identity import TREATMENT, digest, without
 from early_late.runs.spec import RunSpec
 
@@ -50,8 +49,8 @@ def spell_bytes(count: int) -> str:
 
 def _sizes(run: RunSpec) -> tuple[int, int]:
     """The bytes of its weights with the optimizer's state, and of all else."""
-    data, optimizer = data_of(run.config), run.config.optimizer
-    model, _ = set_up_model(run.config, data)
+    data, optimizer = run.data, run.config.optimizer
+    model = model_of(run.config, data)
     copies = 2  # as Adam keeps; a guess for the user's own optimizer
     if optimizer.name == "sgd":
         copies = 1 if optimizer.momentum else 0

@@ -8,7 +8,6 @@ import numpy as np
 
 from early_late.accelerators.stacking import accelerated, stack_size
 from early_late.console import duration, say, say_unwrapped, short
-from early_late.data.load import data_of
 from early_late.launch.disk import check_disk, spell_bytes
 from early_late.launch.jobs import group_runs
 from early_late.launch.launcher import Launcher
@@ -39,7 +38,7 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
     speeds: dict[str, float] = {}
     for runs in stages:
         pending = [run for run in runs if not run.folder.is_final()]
-        stacks = group_runs(pending, launcher.workers, launcher.stacking, sharing=False)
+        stacks = group_runs(pending, launcher.workers, launcher.stacking)
         for stack in stacks:
             alike = without(stack[0].identity, *TREATMENT, "seed", "gde.", "optimizer.", "data")
             key = digest([alike, len(stack), stack[0].may_stack])
@@ -55,14 +54,14 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
 
 def _examples(run: RunSpec) -> float:
     """The run's whole work, counted in training examples."""
-    config, data = run.config, data_of(run.config)
+    config, data = run.config, run.data
     probed = reference_examples(config, data) + 2 * (config.gde.batches or 0) * run.batch_size
     return passes_of_training(config, data) * run.batch_size + probed * len(run.probe_steps)
 
 
 def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) -> float:
     first = stack[0]
-    data = data_of(first.config)
+    data = first.data
     size = min(first.batch_size, max(2, TIMED_INPUT_VALUES // int(np.prod(data.train.shape))))
     light = [
         replace(

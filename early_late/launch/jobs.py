@@ -16,7 +16,6 @@ if TYPE_CHECKING:  # the launcher's process needs no torch
     from early_late.runs.spec import RunSpec
 
 MAX_STACK = 12  # beyond this, a stack's activations fall out of the CPU's cache
-MIN_SHARED_PART = 0.05  # of a run; less is not worth tying it to another
 
 
 @dataclass
@@ -26,35 +25,19 @@ class Job:
     callbacks: "Callbacks | None"
 
 
-def group_runs(
-    runs: list["RunSpec"], workers: int, stacking: bool = True, sharing: bool = True
-) -> list[list["RunSpec"]]:
-    """Put together the runs that may stack or that start alike, but leave no worker idle."""
+def group_runs(runs: list["RunSpec"], workers: int, stacking: bool = True) -> list[list["RunSpec"]]:
+    """Put together the runs that may stack, but leave no worker idle."""
     groups = defaultdict(list)
     for run in runs:
-        groups[digest([_in_common(run, sharing), run.may_stack, run.config.device])].append(run)
+        common = without(run.identity, *TREATMENT, "gde.") if run.may_stack else run.identity
+        groups[digest([common, run.may_stack, run.config.device])].append(run)
     limit = min(MAX_STACK, math.ceil(len(runs) / workers)) if stacking else 1
     jobs = []
     for group in groups.values():
-        if group[0].may_stack:
-            group.sort(key=_steps_dropping)  # so that the members that drop stay side by side
-        else:
-            group.sort(key=lambda run: -run.steps_at_first_rate)  # the first leads the others
+        group.sort(key=_steps_dropping)  # so that the members that drop stay side by side
         count = math.ceil(len(group) / limit)
         jobs += [group[start::count] for start in range(count)]
     return sorted(jobs, key=len, reverse=True)  # a long job at the end would run alone
-
-
-def _in_common(run: "RunSpec", sharing: bool) -> object:
-    """What the runs of one job have in common."""
-    if run.may_stack:
-        return without(run.identity, *TREATMENT, "gde.")
-    config = run.config
-    worth_sharing = run.steps_at_first_rate > MIN_SHARED_PART * run.total_steps
-    if sharing and worth_sharing and not config.compile:  # compiling swaps the scheduled layers
-        layers = asdict(config.dropout) | {"rate": run.rate_at(0), "built_for": config.dropout_kind}
-        return [without(run.identity, *TREATMENT), layers]
-    return run.identity
 
 
 def _steps_dropping(run: "RunSpec") -> int:

@@ -40,11 +40,6 @@ class Launcher:
         """A tracker's callback expects one run to end before the next begins."""
         return self.callbacks is None
 
-    @property
-    def sharing(self) -> bool:
-        """Runs that start alike go one after the other, where a cluster would run them at once."""
-        return self.kind != "Slurm"
-
     def threads(self, runs: int) -> int | None:
         """Counts finished runs too, so that a retry rounds as the first attempt did."""
         if self.kind == "Slurm":

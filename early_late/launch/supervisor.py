@@ -40,14 +40,14 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
             "There is no sbatch here. Run this on the cluster, or use another launcher."
         )
     for run in runs:
-        run.folder.check_free_for(run.identity)
+        run.folder.check_free_for(run)
     parent = runs[0].folder.path.parent
     make_folder(parent)
     for run in pending:
         run.folder.claim(run)
 
     folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=parent))
-    groups = group_runs(pending, launcher.workers, launcher.stacking, launcher.sharing)
+    groups = group_runs(pending, launcher.workers, launcher.stacking)
     threads = launcher.threads(len(runs))
     jobs = [Job(group, threads, launcher.callbacks) for group in groups]
     with StopRequest() as stop, progress_bar() as bar:

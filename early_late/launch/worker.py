@@ -40,12 +40,14 @@ def run_job(config: DictConfig) -> None:
     gc.set_threshold(100_000)  # as in cli.main
     # Imported here, because the process that runs the launcher needs no torch.
     from early_late.launch.callbacks import run_as_job
+    from early_late.randomness import seeded
     from early_late.training.ranks import Ranks, pick_device
     from early_late.training.runner import train_runs
     from early_late.training.signals import StopRequest
 
     import_from_working_folder()  # the job may hold the user's schedule or callbacks
-    job, error = files.read(), ""
+    with seeded(0):  # as parts.find_target imports the user's files
+        job, error = files.read(), ""
     total_steps = job.runs[0].total_steps
     steps_done: dict[Path, int] = {}
     reported = 0.0

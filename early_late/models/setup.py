@@ -17,13 +17,10 @@ from early_late.models.weights import load_weights, read_weights
 from early_late.training.parameter_groups import freeze
 
 
-def set_up_model(
-    config: Config, data: Data, notes: list[str] | None = None
-) -> tuple[nn.Module, list[Site]]:
-    """What the user should know about the starting weights is added to `notes`."""
-    dropout, kind = config.dropout, config.dropout_kind
-    example, _ = data.example
-    model = build_model(config.model, data.facts | {"dropout_kind": kind}, config.seed, example)
+def model_of(config: Config, data: Data, notes: list[str] | None = None) -> nn.Module:
+    """The model with every rate at zero. What to know of its weights is added to `notes`."""
+    facts = data.facts | {"dropout_kind": config.dropout_kind}
+    model = build_model(config.model, facts, config.seed, data.example[0])
     if config.model.get("checkpoint"):
         path = Path(config.model["checkpoint"])
         weights, _ = read_weights(path)
@@ -32,9 +29,18 @@ def set_up_model(
             notes.append(f"{other_head} So the head starts from random weights.")
     freeze(model, config.optimizer.freeze or [])
     # Also without dropout: a rate that only dropout.include makes known must be zero there too.
-    mark_included_rates(model, dropout.kind, dropout.include)
+    mark_included_rates(model, config.dropout.kind, config.dropout.include)
     for site in find_sites(model):
         site.set_rate(0.0)
+    return model
+
+
+def set_up_model(
+    config: Config, data: Data, notes: list[str] | None = None
+) -> tuple[nn.Module, list[Site]]:
+    """That model, and the rates to schedule."""
+    dropout, kind, example = config.dropout, config.dropout_kind, data.example[0]
+    model = model_of(config, data, notes)
     if config.schedule.name == "none":
         return model, []
     called = called_layers(model, example) if kind == "drop_connect" else []

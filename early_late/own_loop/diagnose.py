@@ -1,8 +1,7 @@
 """The diagnosis, with the user's own function in the place of our trainer."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,18 @@ from early_late.config.schema import DropoutConfig
 from early_late.config.settings import check_rules
 from early_late.config.study_keys import DiagnoseConfig
 from early_late.console import say
-from early_late.errors import UserError
+from early_late.errors import UserError, listed
 from early_late.files import make_folder, output_path
-from early_late.own_loop.store import ScoreStore
+from early_late.own_loop.runner import Runner
 from early_late.own_loop.trial import Trial
 from early_late.report.outputs import Outputs, report_files
 from early_late.runs.folder import locked
 from early_late.runs.naming import folder_name
-from early_late.studies import no_verdict
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording
-from early_late.studies.trials import Request, Trials
+from early_late.studies.trials import Trials
 from early_late.studies.verdict import Verdict, conclude
 from early_late.tasks.metric import Metric
-
-DIVERGED_ABOVE = 1e100  # the square of a larger score may overflow
-# How libraries complain of a diverged model, as in scikit-learn's "Input contains NaN".
-NOT_FINITE = re.compile(
-    r"\b(nans?|infs?|infinity|non-?finite|not finite|diverged)\b", re.IGNORECASE
-)
 
 
 def diagnose(
@@ -43,6 +35,7 @@ def diagnose(
     seed: int = 0,
     max_runs: int | None = None,
     trivial_score: float | None = None,
+    resume: bool = False,
     **options: int | Sequence[float],
 ) -> Verdict:
     """Does early or late dropout beat a tuned learning rate, in your own training loop?
@@ -57,6 +50,8 @@ def diagnose(
         max_runs: the most trials to ask for.
         trivial_score: the validation score of a guess that ignores the inputs. A model that does
             not beat it gets no verdict.
+        resume: reuse stored scores without training two of them again to check them. It is for
+            training that does not repeat exactly.
         options: `seeds`, `search_seeds`, `cutoff_shares`, `rate_factors` and `lr_factors`, as in
             the command's diagnose.* keys. `lr_factors=[]` keeps your learning rate.
 
@@ -73,25 +68,27 @@ def diagnose(
     try:
         check_rules(config)
         check_rules(DropoutConfig(rate, kind))
-        runner = _Runner(train, wording)
+        runner = Runner(train, wording)
         trials = Trials(runner, metric)
         diagnosis = Diagnosis(trials, config, rate, seed, trivial)
         _check_folder(output)
         make_folder(output)
         with locked(output):
-            runner.store = ScoreStore(output, train, kind)
-            for command in ("report", "diagnose"):  # they may describe another function
-                Outputs(output, command).remove()
+            if not runner.open_store(output, resume):
+                _put_report_aside(output)
             say(f"About {sum(map(len, diagnosis.likely_stages()))} trials, if the regime is clear.")
-            try:
-                verdict = conclude(diagnosis.run(), trials, wording)
-            finally:
-                if runner.trained:
-                    runner.store.note_state()
+            verdict = conclude(diagnosis.run(), trials, wording)
+            if names := runner.store.stays_on:
+                verdict.text.append(
+                    f"These dropped in every trial, also without dropout: {listed(names, 6)}."
+                )
 
             # Imported late, because pandas and matplotlib take a second.
+            from early_late.report.collect import read_verdict
             from early_late.report.write import show_report_location, write_verdict_report
 
+            if read_verdict(output).get("text") != verdict.text:
+                _put_report_aside(output)
             write_verdict_report(verdict.write(output, wording), output)
     except UserError as error:
         raise ValueError(str(error)) from None
@@ -106,75 +103,11 @@ def _check_folder(output: Path) -> None:
     Outputs(output, "diagnose").check(["verdict.json"])
 
 
-class _Runner:
-    """Answers the diagnosis's requests, from the store or by calling the user's function."""
-
-    store: ScoreStore
-
-    def __init__(self, train: Callable[[Trial], Any], wording: Wording) -> None:
-        self.train, self.wording = train, wording
-        self.answered = self.trained = 0
-        self.sizes: dict[str, int] = {}  # of the splits
-
-    def __call__(self, requests: list[Request], title: str) -> list[np.ndarray | None]:
-        say(f"{title}:")
-        return [self._answer(request) for request in requests]
-
-    def _answer(self, request: Request) -> np.ndarray | None:
-        stored = self.store.load(request)
-        scores = self._train(request) if stored is None else stored
-        finished = bool((abs(scores) < DIVERGED_ABOVE).all())
-        if finished:
-            self._check_size(request.split, len(scores))
-        if stored is None:
-            self.store.save(request, scores)
-            if self.trained == 1:  # the process may be killed before the end
-                self.store.note_state()
-
-        self.answered += 1
-        result = self.wording.metric.spell(scores.mean()) if finished else "diverged"
-        line = (
-            f"{self.answered:4}. {self.wording.arm(request.setting)}, seed {request.seed}: {result}"
-        )
-        say(line if stored is None else f"{line} (stored)")
-        return scores if finished else None
-
-    def _train(self, request: Request) -> np.ndarray:
-        setting, seed, split = request
-        trial = Trial(seed, split, kind=self.wording.kind, **asdict(setting))
-        self.trained += 1
-        try:
-            result = self.train(trial)
-        except Exception as error:
-            overflowed = isinstance(error, FloatingPointError | OverflowError)
-            complained = isinstance(error, ValueError | RuntimeError | AssertionError)
-            if not (overflowed or (complained and NOT_FINITE.search(str(error)))):
-                error.add_note(f"In {trial}. The trials before it are saved.")
-                raise
-            say(f"      Counted as diverged: {error!r}")
-            result = np.nan
-        finally:
-            trial.remove_hooks()
-        return _as_scores(result)
-
-    def _check_size(self, split: str, size: int) -> None:
-        if size > 1:
-            no_verdict.check_size(split, size)
-        expected = self.sizes.setdefault(split, size)
-        if size != expected:
-            raise UserError(
-                f"train gave {expected} scores on the {split} split, and now {size}. "
-                "Score the same examples in every trial."
-            )
-
-
-def _as_scores(result: Any) -> np.ndarray:
-    wanted = "It must return a number, or one for each held-out example."
-    if hasattr(result, "detach"):  # a tensor, on any device
-        result = result.detach().cpu().double()
-    scores = np.atleast_1d(np.squeeze(np.asarray(result)))
-    if scores.dtype.kind not in "biuf":
-        raise UserError(f"train returned a {type(result).__name__}. {wanted}")
-    if scores.ndim > 1 or not scores.size:
-        raise UserError(f"train returned scores of shape {scores.shape}. {wanted}")
-    return scores.astype(float)
+def _put_report_aside(output: Path) -> None:
+    """Move an earlier verdict and its report into a numbered folder."""
+    places = (output / "earlier_reports" / str(number) for number in count(1))
+    place = next(place for place in places if not place.exists())
+    for command in ("report", "diagnose"):
+        Outputs(output, command).move_to(place)
+    if place.exists():
+        say(f"The earlier report is now in {place.relative_to(output)}.")

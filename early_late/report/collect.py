@@ -11,9 +11,12 @@ from early_late.console import short
 from early_late.errors import UserError
 from early_late.files import read_json
 from early_late.report.environments import describe_environments, environment_note
+from early_late.report.pooling import make_comparable, notes_on_code
 from early_late.runs.folder import FINAL, Row, RunFolder, check_version
 from early_late.runs.identity import (
+    DATA_LAYOUT,
     OUR_SOURCE,
+    START,
     TREATMENT,
     Identity,
     arm_key,
@@ -21,7 +24,6 @@ from early_late.runs.identity import (
     varying_keys,
     without,
 )
-from early_late.runs.migrations import upgrade_identity
 from early_late.studies.manifest import Manifest, read_manifest
 from early_late.studies.statistics import Difference, holm, over_seeds
 from early_late.tasks.metric import LOSS, Metric
@@ -42,6 +44,7 @@ SHORT_NAMES = {
 # These mostly follow from another key, and are shown only where two arms would look the same.
 SECONDARY = (
     "data",
+    START,
     "model_source",
     "model.",
     "warmup_epochs",
@@ -59,7 +62,8 @@ ALWAYS_SHOWN = ("dataset.name", "schedule.cutoff_epoch", "schedule.shape")
 class RunResult:
     folder: RunFolder
     label: str
-    identity: Identity
+    identity: Identity  # as it is compared
+    stored_arm: str  # the key of the identity as it is stored, by which sweep.json names an arm
     summary: dict[str, Any]
     metrics: list[Metric]  # those that it logged
     rows: dict[str, list[Row]] = field(default_factory=dict)  # of a finished run's whole CSV files
@@ -153,7 +157,7 @@ class Results:
         return f"{', '.join(models)} on {', '.join(datasets)}"
 
 
-def collect(paths: list[Path]) -> Results:
+def collect(paths: list[Path], ignore_code_changes: bool = False) -> Results:
     for path in paths:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder.")
@@ -162,9 +166,10 @@ def collect(paths: list[Path]) -> Results:
     for folder in folders:
         try:
             if description := folder.description():
-                label, identity = description["label"], description["identity"]
+                label, identity = description["label"], folder.identity_beside({})
                 metrics = [Metric(**metric) for metric in description["metrics"]]
-                entries.append(RunResult(folder, label, identity, folder.summary(), metrics))
+                key = arm_key(description["identity"])
+                entries.append(RunResult(folder, label, identity, key, folder.summary(), metrics))
             else:
                 problems.append(f"missing: {short(folder.path)}")
         except UserError as error:
@@ -173,18 +178,23 @@ def collect(paths: list[Path]) -> Results:
         detail = f" ({problems[0]})" if problems else ""
         raise UserError(f"There are no runs in {', '.join(map(str, paths))}{detail}.")
 
+    root = paths[0].resolve()
+    manifest = (read_manifest(root) if len(paths) == 1 else None) or Manifest()
+    ignore_code_changes = ignore_code_changes or manifest.ignore_code_changes
+    code_notes = notes_on_code(
+        [(run.identity, run.summary) for run in entries], ignore_code_changes
+    )
+    make_comparable([run.identity for run in entries], ignore_code_changes)
     arms = _group(entries)
     runs = [run for arm in arms for run in arm.by_seed.values()]
     incomplete = bool(problems) or any(run.status not in FINAL for run in runs)
     problems += [_problem(run) for run in runs if run.status != "finished"]
     finished = [run for run in runs if run.status == "finished"]
     damaged = [problem for run in finished for problem in _read_curves(run)]
-    notes = _note_environments(arms, finished)
+    notes = [*_note_environments(arms, finished), *code_notes]
     if len(runs) < len(entries):
         notes.append(f"{len(entries) - len(runs)} runs repeat another one, and are left out.")
 
-    root = paths[0].resolve()
-    manifest = (read_manifest(root) if len(paths) == 1 else None) or Manifest()
     study, verdict = manifest.study, {}
     listed = {RunFolder(root / "runs" / name) for name in manifest.runs}
     if listed and (others := len(folders.keys() - listed)):
@@ -195,6 +205,7 @@ def collect(paths: list[Path]) -> Results:
     if manifest.earlier_runs:
         notes.append(f"{len(manifest.earlier_runs)} runs of earlier commands are left out.")
     varying, shown = _name(arms)
+    arm_of = {run.stored_arm: arm_key(run.identity) for run in entries}
     return Results(
         arms=arms,
         metric=_shared_metric(arms),
@@ -203,7 +214,7 @@ def collect(paths: list[Path]) -> Results:
         problems=problems,
         incomplete=incomplete,
         study=study,
-        picks=manifest.picks,
+        picks=[pick | {"arm": arm_of.get(pick["arm"])} for pick in manifest.picks],
         verdict=verdict,
         notes=notes,
         damaged=damaged,
@@ -289,7 +300,7 @@ def _group(entries: Iterable[RunResult]) -> list[ArmResults]:
     # Where a run exists twice, the finished and probed copy comes last and stays.
     for run in sorted(entries, key=lambda r: (r.status in FINAL, bool(r.identity["gde.enabled"]))):
         key = arm_key(run.identity)
-        settings = without(upgrade_identity(run.identity, run.summary), "seed", "gde.")
+        settings = without(run.identity, "seed", "gde.")
         arm = arms.setdefault(key, ArmResults(key, {"model": run.label} | settings))
         arm.by_seed[run.identity["seed"]] = run
     plain = {_context(arm): arm for arm in arms.values() if arm.schedule == "none"}
@@ -323,6 +334,8 @@ def _name(arms: list[ArmResults]) -> tuple[list[str], list[str]]:
         rank = {"none": 0, "standard": 1}.get(arm.schedule, 2)
         return [rank, arm.schedule, *map(sort_key, values)]
 
+    # These follow from other keys, unless they alone tell two arms apart.
+    varying = [key for key in varying if key in shown or key not in (START, DATA_LAYOUT)]
     arms.sort(key=order)
     for arm in arms:
         present = [key for key in shown if arm.settings.get(key) is not None]

@@ -53,6 +53,12 @@ class Outputs:
     def remove(self) -> None:
         self._delete(self._ours())
 
+    def move_to(self, folder: Path) -> None:
+        if ours := self._ours():
+            contents = {name: (self.folder / name).read_bytes() for name in ours}
+            Outputs(folder, self.command).write(contents)
+            self._delete(ours)
+
     def _delete(self, names: set[str]) -> None:
         for name in names:
             (self.folder / name).unlink()

@@ -5,6 +5,7 @@ from html import escape
 
 from early_late.report.collect import Results, spell
 from early_late.report.tables import Table
+from early_late.runs.identity import DATA_LAYOUT, START
 from early_late.studies.verdict import split_command
 
 STYLE = """
@@ -84,7 +85,7 @@ def _about_runs(results: Results) -> list[str]:
     shared = [
         [key, spell(value)]
         for key, value in settings.items()
-        if key not in (*results.varying, "schedule.name") and value is not None
+        if key not in (*results.varying, "schedule.name", START, DATA_LAYOUT) and value is not None
     ]
     table = _table(Table(["Key", "Value"], shared, ""))
     parts.append(f"<details><summary>Settings that all runs share</summary>{table}</details>")

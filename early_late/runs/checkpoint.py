@@ -10,14 +10,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from early_late.data.splits import Inputs, send
+from early_late.data.splits import Inputs
 from early_late.errors import UserError
 from early_late.files import replacing
-from early_late.models.build import call
-from early_late.randomness import seeded
+from early_late.models.state import copied, load_state, sample_outputs, state_of
 from early_late.runs.folder import FINAL, FORMAT_VERSION, check_version
 from early_late.runs.migrations import upgrade_checkpoint
-from early_late.tasks.task import tensor_of
 from early_late.training.trainer import Trainer
 
 
@@ -68,36 +66,20 @@ def restore_model(model: nn.Module, checkpoint: dict[str, Any]) -> None:
             "This run only served a search, so it kept no weights. Use one under runs/, or train "
             "it again with `early-late train --config-dir RUN output_dir=NEW`."
         )
-    model.load_state_dict(checkpoint["model"])
-    device = next(model.parameters()).device
-    for name, buffer in checkpoint["buffers"].items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(device))
-
-
-@torch.no_grad()
-def sample_outputs(model: nn.Module, inputs: Inputs) -> torch.Tensor:
-    """A few hundred of the model's outputs, by which load_run knows the model again."""
-    with seeded(0):
-        outputs = call(model.eval(), send(inputs, next(model.parameters()).device))
-    values = tensor_of(outputs).flatten()
-    return values[:: 1 + len(values) // 256].to("cpu", copy=True)
+    load_state(model, checkpoint)
 
 
 def _weights(trainer: Trainer) -> dict[str, Any]:
     """The state of the model, its EMA and the optimizer."""
     model, names = trainer.model, _parameter_names(trainer)
-    weights, optimizer = model.state_dict(), trainer.optimizer.state_dict()
-    content = {
-        "model": _copied(weights),
-        # Training may change the buffers that a state_dict leaves out, too.
-        "buffers": _copied({n: buffer for n, buffer in model.named_buffers() if n not in weights}),
-        "optimizer": {names[index]: _copied(slots) for index, slots in optimizer["state"].items()},
+    optimizer = trainer.optimizer.state_dict()
+    content = {key: copied(tensors) for key, tensors in state_of(model).items()} | {
+        "optimizer": {names[index]: copied(slots) for index, slots in optimizer["state"].items()},
         "optimizer_groups": optimizer["param_groups"],
     }
     if trainer.ema:
         with trainer.ema.swapped_in():
-            content["model_ema"] = _copied(model.state_dict())
+            content["model_ema"] = copied(model.state_dict())
     return content
 
 
@@ -111,7 +93,7 @@ def _sample(trainer: Trainer) -> tuple[Inputs, torch.Tensor]:
 
     inputs = tree_map(made_up, trainer.loader.data.example[0])
     with trainer.evaluated_weights():
-        return inputs, sample_outputs(trainer.model, inputs)
+        return inputs, sample_outputs(trainer.model.eval(), inputs)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -135,11 +117,3 @@ def _parameter_names(trainer: Trainer) -> list[str]:
     """In the order in which the optimizer numbers them."""
     names = {parameter: name for name, parameter in trainer.model.named_parameters()}
     return [names[p] for group in trainer.optimizer.param_groups for p in group["params"]]
-
-
-def _copied(tensors: dict[str, Any]) -> dict[str, Any]:
-    """The views of a stack's member would bring the whole stack into the file."""
-    return {
-        name: value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
-        for name, value in tensors.items()
-    }

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 
 from early_late.config.schema import Config
 from early_late.errors import UserError
-from early_late.files import make_folder, read_json, write_json, write_text
-from early_late.runs.identity import Identity, differences, digest
+from early_late.files import make_folder, read_json, replacing, write_json, write_text
+from early_late.runs.identity import Identity, digest, refuse_unless_same
 from early_late.runs.migrations import (
     NEW_GRADIENT_COLUMNS,
     upgrade_description,
@@ -24,14 +24,15 @@ from early_late.runs.migrations import (
 from early_late.tasks.metric import Metric
 
 if TYPE_CHECKING:
+    from early_late.data.load import EarlierSplit
     from early_late.runs.spec import RunSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FINAL = ("finished", "diverged")  # never trained again
 # Those that do the arithmetic, whose versions a summary records and a report compares.
 PACKAGES = ("early-late", "torch", "torchvision", "timm", "numpy")
 RUN_FILES = ["config.yaml", "summary.json", "checkpoint.pt", "sweep.json", "train.log"]
-RUN_FILES += ["epochs.csv", "gradients.csv", "events.out.tfevents.*"]
+RUN_FILES += ["epochs.csv", "gradients.csv", "split.npz", "events.out.tfevents.*"]
 GRADIENT_COLUMNS = [
     *("step", "dropout_rate", "gde", "gdv", "gradient_norm", "distance", "gde_masks_off"),
     *NEW_GRADIENT_COLUMNS,
@@ -93,6 +94,10 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.pt"
 
+    @property
+    def split(self) -> Path:
+        return self.path / "split.npz"
+
     def description(self) -> dict[str, Any]:
         """The `identity`, the model's `label` and the `metrics`. Empty if no run lives here."""
         content = self._read("identity.json", "label", "identity")
@@ -115,34 +120,44 @@ class RunFolder:
         except Timeout:
             return True
 
-    def check_free_for(self, identity: Identity) -> bool:
+    def identity_beside(self, today: Identity) -> Identity:
+        """The run's identity, such that any difference from `today` is a real one."""
+        return upgrade_identity(self.description()["identity"], self.summary(), today)
+
+    def earlier_split(self) -> "EarlierSplit | None":
+        from early_late.data.load import EarlierSplit
+
+        if self.description().get("format_version") == 1:
+            return EarlierSplit(None)
+        return EarlierSplit(self.split) if self.split.exists() else None
+
+    def check_free_for(self, run: "RunSpec") -> bool:
         """Refuse a folder that holds anything else. Returns whether it is this run's already."""
-        there = self.description().get("identity")
-        if there is None:
-            for pattern in RUN_FILES:
-                if found := next(self.path.glob(pattern), None):
-                    raise UserError(
-                        f"{self.path} holds a {found.name} that is not this run's. "
-                        "Choose another output_dir."
-                    )
-        elif there != identity:
-            upgraded = upgrade_identity(there, self.summary())
-            raise UserError(
-                f"{self.path} holds a run that differs in {differences(upgraded, identity)}.\n"
-                "Choose another output_dir, or leave it out to get a new folder."
-            )
-        return there is not None
+        if self.description():
+            there = self.identity_beside(run.identity)
+            refuse_unless_same(self.path, there, run.identity, run.ignores_code_changes)
+            return True
+        for pattern in RUN_FILES:
+            if found := next(self.path.glob(pattern), None):
+                raise UserError(
+                    f"{self.path} holds a {found.name} that is not this run's. "
+                    "Choose another output_dir."
+                )
+        return False
 
     def claim(self, run: "RunSpec") -> None:
-        if self.check_free_for(run.identity):
+        if self.check_free_for(run):
             return
         make_folder(self.path)
         with locked(self.path):
-            self.check_free_for(run.identity)
+            self.check_free_for(run)
             metrics = [asdict(metric) for metric in run.metrics]
             description = {"label": run.label, "metrics": metrics, "identity": run.identity}
             self._write("identity.json", description)
             self.write_config(run.config)
+            if run.data.source.splitting or run.config.dataset.evaluate_on == "validation":
+                with replacing(self.split) as file:
+                    file.write(run.data.split_file)
 
     def write_config(self, config: Config) -> None:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # five times as fast, where present

@@ -33,22 +33,6 @@ def users_files(targets: list[str], model: nn.Module | None = None) -> list[Path
     return sorted(filter(Path.is_file, files))
 
 
-def files_of_first_release(target: str) -> list[Path]:
-    """Version 0.1.0 followed imports only within the target's folder tree and the working one."""
-    module = _module_of(target)
-    file = _file_of(module)
-    if is_installed(file):
-        return [file]
-    package_depth = len(module.__package__.split(".")) if module.__package__ else 0
-    folders = [file.parents[package_depth], Path.cwd()]
-    found, queue = set(), [file]
-    while queue:
-        if (file := queue.pop()) not in found:
-            found.add(file)
-            queue += _imported_files(file, folders)
-    return sorted(found)
-
-
 def _follow(modules: list[ModuleType]) -> set[Path]:
     """Import statements show what functions will load later; loaded modules show the rest."""
     folders = [Path(folder).resolve() for folder in sys.path]

@@ -11,8 +11,8 @@ import torch
 from early_late.console import epoch_line
 from early_late.runs.checkpoint import save_checkpoint
 from early_late.runs.folder import FINAL, PACKAGES, metric_columns
-from early_late.runs.identity import OUR_SOURCE
-from early_late.runs.sources import our_source_hash
+from early_late.runs.identity import OUR_SOURCE, changed_code, digest
+from early_late.runs.sources import our_code
 from early_late.runs.tensorboard_log import TensorBoardLog
 from early_late.training.trainer import Trainer
 
@@ -25,6 +25,7 @@ class RunLog:
         self.clock = time.monotonic()
         self.status = "running"  # as last saved
         self.earlier_versions = self._earlier_versions()
+        self.ignored_code_changes = self._ignored_code_changes()
         self.epochs_logged = len(self.history.epochs)
         self.folder.write_config(self.run.config)
         self.folder.write_summary(self._summary())
@@ -78,6 +79,7 @@ class RunLog:
             "processes": self.trainer.ranks.size,
             **self._environment(),
             "earlier_versions": self.earlier_versions,
+            "ignored_code_changes": self.ignored_code_changes,
         }
 
     def _final_metrics(self) -> dict[str, float | None]:
@@ -96,6 +98,12 @@ class RunLog:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         return {"device": name, "versions": _versions()}
 
+    def _ignored_code_changes(self) -> list[str]:
+        """The files that have changed since the run began, at this resume or an earlier one."""
+        today = self.run.identity
+        changed = changed_code(self.folder.identity_beside(today), today)
+        return sorted({*self.folder.summary().get("ignored_code_changes", []), *changed})
+
     def _earlier_versions(self) -> list[dict[str, Any]]:
         """The devices and versions that trained the steps so far, where they were other ones."""
         step = self.trainer.step
@@ -113,4 +121,4 @@ class RunLog:
 @cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-    return versions | {OUR_SOURCE: our_source_hash()}
+    return versions | {OUR_SOURCE: digest(our_code())}

@@ -1,11 +1,14 @@
 """What earlier releases stored, in today's terms. Their files are never rewritten for this.
 
-Format 1 is version 0.1.0's. It knew classification only.
+Format 1 is version 0.1.0's, which knew classification only. Format 2 is version 0.2.0's, which
+recorded neither a run's start nor its split.
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
+from early_late.files import read_json
 from early_late.runs.identity import OUR_SOURCE, Identity
 
 FIRST_RELEASE = "0.1.0"
@@ -32,12 +35,22 @@ NEW_GRADIENT_COLUMNS = (  # of gradients.csv, which format 1 lacks
 )
 
 
-def upgrade_identity(stored: Identity, summary: dict[str, Any]) -> Identity:
+def upgrade_config(content: dict[str, Any]) -> dict[str, Any]:
+    """Of config.yaml, which names no format."""
+    if isinstance(content.get("dataset"), dict):
+        content["dataset"].pop("read_as_first_release", None)
+    return content
+
+
+def upgrade_identity(stored: Identity, summary: dict[str, Any], today: Identity) -> Identity:
+    """What format 1 did not record is taken from `today`, a command that may carry the run on."""
     stored = stored | {key: value for key, value in LATER_KEYS.items() if key not in stored}
     if OUR_SOURCE in stored:
         return stored
     added = {OUR_SOURCE: FIRST_RELEASE, "task.name": "classification", "task.metric": "accuracy"}
-    identity = stored | added | {"optimizer.decay": "cosine"}
+    identity = (
+        stored | added | {"optimizer.decay": "cosine", "eval_every": float(stored["eval_every"])}
+    )
     if identity["optimizer.name"] == "adamw":
         identity["optimizer.eps"] = 1e-8
     if identity["gde.enabled"]:
@@ -47,7 +60,18 @@ def upgrade_identity(stored: Identity, summary: dict[str, Any]) -> Identity:
     # On a GPU, what `auto` stood for was not recorded.
     if identity["precision"] == "auto" and summary.get("device") in ("cpu", "mps"):
         identity["precision"] = "fp32"
-    return identity
+    open_keys = ["precision"] if identity["precision"] == "auto" else []
+    open_keys += [] if "dropout.include" in identity else ["dropout.include"]
+    open_keys += [key for key, default in FORMAT_1_PROBE.items() if identity.get(key) == default]
+    return identity | {key: today[key] for key in open_keys if key in today}
+
+
+def fill_in_precision(identities: list[Identity]) -> None:
+    """A run of format 1 whose precision is unknown takes that of the others in its report."""
+    known = {identity["precision"] for identity in identities} - {"auto"}
+    if len(known) == 1:
+        for identity in identities:
+            identity["precision"] = min(known)
 
 
 def upgrade_description(content: dict[str, Any]) -> dict[str, Any]:
@@ -78,3 +102,11 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
             if "momentum" in slots:
                 slots["momentum_buffer"] = slots.pop("momentum")
     return content
+
+
+def trials_of_format_2(folder: Path) -> dict[str, Any]:
+    """The trials.json that a folder of an own loop's scores lacked, as far as the verdict tells."""
+    verdict = folder.parents[1] / "verdict.json"
+    arms = read_json(verdict)["arms"] if verdict.exists() else []
+    trials = [(arm["setting"], int(seed), arm["split"]) for arm in arms for seed in arm["scores"]]
+    return {"format_version": 2, "trials": trials, "stays_on": []}

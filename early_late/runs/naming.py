@@ -1,19 +1,33 @@
 """Which folder a run gets."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from early_late.config.schema import MAX_RUNS
+from early_late.console import short
 from early_late.errors import UserError
 from early_late.runs.folder import RunFolder
-from early_late.runs.identity import digest, varying_keys
+from early_late.runs.identity import (
+    CODE,
+    DATA_LAYOUT,
+    START,
+    Identity,
+    differences,
+    digest,
+    matches,
+    settings_key,
+    varying_keys,
+)
 from early_late.runs.spec import RunSpec
 
 ALWAYS_SHOWN = {"dropout.rate": "p", "schedule.cutoff_epoch": "cut"}
 # These stand elsewhere in a name, or are too long for one.
-NOT_SHOWN = ("schedule.name", "seed", "dataset.name", "data", "model_source")
+NOT_SHOWN = ("schedule.name", "seed", "dataset.name", "data", DATA_LAYOUT, START, *CODE)
 
 
 def place(runs: list[RunSpec], parent: Path) -> list[RunSpec]:
@@ -22,13 +36,60 @@ def place(runs: list[RunSpec], parent: Path) -> list[RunSpec]:
         raise UserError(f"{len(runs):,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds.")
     varying = varying_keys(run.identity for run in runs)
     # The readable part of a name depends on what else is run; the hash at its end does not.
-    known = {path.name.rpartition("-")[2]: path for path in parent.glob("*-seed*-*")}
+    by_hash = {path.name.rpartition("-")[2]: path for path in parent.glob("*-seed*-*")}
+    earlier = cache(lambda seed: _runs_in(parent.glob(f"*-seed{seed}-*"), runs[0].identity))
     distinct = {}
     for run in runs:
         key = digest(run.identity)
-        run.folder = RunFolder(known.get(key) or parent / _run_name(run, varying))
+        path = by_hash.get(key)
+        if path is None or run.ignores_code_changes:
+            found, notes = earlier(run.config.seed).find(run.identity, run.ignores_code_changes)
+            path, run.notes = found or path, [*run.notes, *notes]
+        run.folder = RunFolder(path or parent / _run_name(run, varying))
         distinct[key] = run
     return list(distinct.values())
+
+
+def refuse_unnamed_reuse(run: RunSpec, folder: Path) -> None:
+    """For a default folder. Where we have compared only a sample of the data, the user must say."""
+    if folder.exists() and (run.data.train.is_sampled or run.data.held_out.is_sampled):
+        raise UserError(
+            "This data is too large to compare whole with what an earlier command had.\nIf it is "
+            f"unchanged, add output_dir={short(folder)} to carry on. If not, name a new output_dir."
+        )
+
+
+class EarlierFolders:
+    """Finds a folder under another hash, as when it began on another machine or with other code."""
+
+    def __init__(self, identities: dict[Path, Identity]) -> None:
+        """Of two that match, the first is taken."""
+        self.by_settings: dict[str, dict[Path, Identity]] = defaultdict(dict)
+        for path, identity in identities.items():
+            self.by_settings[settings_key(identity)][path] = identity
+
+    def find(self, identity: Identity, ignore_code_changes: bool) -> tuple[Path | None, list[str]]:
+        """The folder that matches. Without one, a note on any that has the same settings."""
+        alike = self.by_settings[settings_key(identity)]
+        for path, there in alike.items():
+            if matches(there, identity, ignore_code_changes):
+                return path, []
+        for path, there in alike.items():
+            note = f"Starting anew, since {short(path)} differs in {differences(there, identity)}."
+            if matches(there, identity, ignore_code_changes=True):
+                note += " To carry that on instead, add ignore_code_changes=true."
+            return None, [note]
+        return None, []
+
+
+def _runs_in(paths: Iterable[Path], today: Identity) -> EarlierFolders:
+    """Those that have come furthest are preferred."""
+    found = []
+    for folder in map(RunFolder, paths):
+        with suppress(UserError, KeyError):  # a damaged folder, or a newer release's
+            steps = folder.summary().get("step", 0)
+            found.append((-steps, folder.path, folder.identity_beside(today)))
+    return EarlierFolders({path: identity for _, path, identity in sorted(found)})
 
 
 def folder_name(*words: Any) -> str:
@@ -42,8 +103,7 @@ def _run_name(run: RunSpec, varying: Iterable[str]) -> str:
     others = [
         key
         for key in varying
-        if key not in (*ALWAYS_SHOWN, *NOT_SHOWN)
-        and not re.search(r"^gde\.|_target_$|source$", key)
+        if key not in (*ALWAYS_SHOWN, *NOT_SHOWN) and not re.search(r"^gde\.|_target_$", key)
     ]
     prefixes = ALWAYS_SHOWN | {key: f"{key.rpartition('.')[2]}=" for key in others[:3]}
     shown = [key for key in prefixes if identity.get(key) is not None]

@@ -14,12 +14,21 @@ from early_late.data.load import Data, data_of
 from early_late.errors import UserError
 from early_late.files import output_path
 from early_late.models.build import label_of
-from early_late.models.checks import check_model
+from early_late.models.checks import check_fit
 from early_late.models.limits import memory_bytes
+from early_late.models.setup import model_of
+from early_late.models.trial import start_of, try_model
 from early_late.runs import prepare_parts
 from early_late.runs.folder import RunFolder
+from early_late.runs.identity import START
 from early_late.runs.probe_size import describe_probe, fill_in_probe
-from early_late.runs.sources import LOCAL_WEIGHTS_KEY, hashes_of, local_weights, source_files
+from early_late.runs.sources import (
+    LOCAL_WEIGHTS_KEY,
+    hashes_of,
+    local_weights,
+    our_code,
+    source_files,
+)
 from early_late.runs.spec import RunSpec
 from early_late.training.ranks import has_fast_bf16, process_count
 
@@ -31,26 +40,32 @@ MAX_STEPS = 100_000_000
 
 
 def prepare(
-    config: Config, typed_keys: Collection[str] = (), gpu_on_cluster: bool | None = None
+    config: Config,
+    typed_keys: Collection[str] = (),
+    gpu_on_cluster: bool | None = None,
+    for_training: bool = True,
 ) -> RunSpec:
     """Defaults are adjusted to fit the data. A value from the command line is refused instead.
 
-    `gpu_on_cluster` is None for a run on this machine, whose devices we can see.
+    `gpu_on_cluster` is None for a run on this machine, whose devices we can see. A model that
+    will only be evaluated need not pass the trial.
     """
+    our_code()  # hashed now, in case a file is saved while the data loads
     output_dir = getattr(config, "output_dir", None)
+    earlier_split = RunFolder(output_path(output_dir)).earlier_split() if output_dir else None
+    ignores_code_changes = getattr(config, "ignore_code_changes", False)
     # Without the keys that steer a command.
     config = copy.deepcopy(
         Config(**{key.name: getattr(config, key.name) for key in fields(Config)})
     )
     _make_paths_absolute(config)
-    config.dataset.read_as_first_release = _is_of_first_release(output_dir)
     if config.gde.enabled is None:
         config.gde.enabled = True
     if config.precision == "auto":
         config.precision = _automatic_precision(config, gpu_on_cluster)
     unused_keys = prepare_parts.unused_keys(config)
 
-    data = data_of(config)
+    data = data_of(config, earlier_split)
     _check_augmentation(config, data)
     batch_size = config.batch_size = _batch_size(config, data, "batch_size" in typed_keys)
     config.accumulation_steps = _pieces(config, data, batch_size)
@@ -61,7 +76,11 @@ def prepare(
     config.warmup_epochs = _warmup_epochs(config, epochs)
     rate_at = prepare_parts.schedule(config, epochs, steps_per_epoch)
     task, metrics = prepare_parts.task(config, data)
-    model, model_notes = check_model(config, data, task)
+    if for_training:
+        model, model_notes = try_model(config, data, task)
+    else:
+        model = model_of(config, data)
+        model_notes = [check_fit(config, data, task, model)]
     prepare_parts.fill_in_optimizer(config, model, data)
     prepare_parts.check_optimizer(config, model)
     fill_in_probe(config, data, model)
@@ -85,10 +104,12 @@ def prepare(
         rate_at=rate_at,
         unused_keys=unused_keys,
         source_files=files,
-        hashes=hashes_of(config, files),
+        hashes=hashes_of(config, data, files) | {START: start_of(config, data)},
         trivial=prepare_parts.trivial_predictor(task, metrics, data),
         may_stack=may_stack(config, model),
         notes=notes,
+        earlier_split=earlier_split,
+        ignores_code_changes=ignores_code_changes,
     )
 
 
@@ -104,12 +125,6 @@ def _make_paths_absolute(config: Config) -> None:
     config.model["checkpoint"] = absolute(config.model.get("checkpoint"))
     if folder := local_weights(config):
         config.model[LOCAL_WEIGHTS_KEY] = str(folder.absolute())
-
-
-def _is_of_first_release(output_dir: str | None) -> bool:
-    if not output_dir:
-        return False
-    return RunFolder(output_path(output_dir)).description().get("format_version") == 1
 
 
 def _automatic_precision(config: Config, gpu_on_cluster: bool | None) -> str:

@@ -1,29 +1,31 @@
 """Open a finished run again, from its folder alone."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from early_late.accelerators.tuning import tuned
+from early_late.accelerators.wrappers import for_prediction
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of
 from early_late.config.schema import Config
-from early_late.data.load import data_of
-from early_late.errors import UserError
-from early_late.runs.carry_on import comparable_identity
-from early_late.runs.checkpoint import load_checkpoint, restore
+from early_late.errors import UserError, listed
+from early_late.models.setup import model_of
+from early_late.runs.checkpoint import load_checkpoint, restore_model
 from early_late.runs.folder import Row, RunFolder
 from early_late.runs.history import Evaluation, metrics_of
-from early_late.runs.identity import OUR_SOURCE, differences
+from early_late.runs.identity import DATA_LAYOUT, MAX_NAMED, changed_code, changed_keys, differences
 from early_late.runs.prepare import prepare
 from early_late.runs.spec import RunSpec
 from early_late.training.batches import Loader
 from early_late.training.evaluation import evaluate
 from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks, pick_device
-from early_late.training.trainer import Trainer
 
 
 def finished_run(path: Path, overrides: list[str]) -> tuple[Config, dict[str, Any]]:
@@ -50,39 +52,46 @@ def finished_run(path: Path, overrides: list[str]) -> tuple[Config, dict[str, An
     return config, checkpoint
 
 
-def reopen(path: Path, overrides: list[str]) -> tuple[Trainer, Row]:
-    """The run and its metrics, which are measured again to prove that it is the same model.
+def reopen(path: Path, overrides: list[str]) -> tuple[nn.Module, Loader, Row]:
+    """The model, its data and its metrics, which are measured again to prove that it is the same.
 
     `overrides` say where the data has moved to, or choose a device.
     """
     config, checkpoint = finished_run(path, overrides)
-    folder = RunFolder(path)
-    run = replace(prepare(config), folder=folder)
-    # Only what is used here must match, so that older releases' runs keep opening.
-    keys = ("data", "model_source", "task.source", *map(key_of, overrides))
+    run = replace(prepare(config, for_training=False), folder=RunFolder(path))
+    # Code may differ, since the metrics show whether that matters.
+    keys = ("data", DATA_LAYOUT, *map(key_of, overrides))
     then, now = (
-        {key: identity.get(key) for key in keys}
-        for identity in (comparable_identity(folder, run), run.identity)
+        {key: identity[key] for key in keys if key in identity}
+        for identity in (run.folder.identity_beside(run.identity), run.identity)
     )
-    if then != now:
+    if changed_keys(then, now):
         raise UserError(
             f"This differs from what {path} was trained with, in {differences(then, now)}.\n"
             "Restore it. If the data has moved, add dataset.root=... or dataset.path=..."
         )
-    ranks = Ranks(pick_device(config.device))
-    loader = Loader(run, data_of(run.config), ranks)
-    with process_settings(ranks.device, run.config.threads):
-        trainer = Trainer(run, loader)
-        try:
-            restore(trainer, checkpoint)
-        except (RuntimeError, KeyError, AttributeError, ValueError) as error:
-            raise UserError(
-                f"The weights in {path} do not fit the model as it is built now.\n{_advice(run)}"
-            ) from error
-        with tuned(trainer):  # as in training, for models that draw random numbers even now
-            evaluation = evaluate(trainer.predict, loader)
+    loader = Loader(run, run.data, Ranks(pick_device(config.device)))
+    model = model_of(run.config, run.data)
+    try:
+        restore_model(model, checkpoint)
+    except (RuntimeError, KeyError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The weights in {path} do not fit the model as it is built now.\n{_advice(run)}"
+        ) from error
+    evaluation = evaluate_alone(model, loader)
     _check_against_record(run, evaluation)
-    return trainer, metrics_of(run, evaluation)
+    return model, loader, metrics_of(run, evaluation)
+
+
+def evaluate_alone(
+    model: nn.Module, loader: Loader, splits: Collection[str] = ("train", "test")
+) -> Evaluation:
+    """Evaluate with training's kernels and batches, since a model may draw random numbers."""
+    config, device = loader.run.config, loader.ranks.device
+    with process_settings(device, config.threads), tuned(model.to(device), loader):
+        return evaluate(
+            for_prediction(model, config.precision, loader.data, device), loader, splits
+        )
 
 
 def _check_against_record(run: RunSpec, evaluation: Evaluation) -> None:
@@ -111,6 +120,6 @@ def _advice(run: RunSpec) -> str:
     ]
     if changed:
         return f"It was trained with {', '.join(changed)}. Install that to open it."
-    if then.get(OUR_SOURCE) != run.identity[OUR_SOURCE]:
-        return "early-late's own code was edited since. Undo that to open it."
+    if files := changed_code(run.folder.identity_beside(run.identity), run.identity):
+        return f"Undo the changes to {listed(files, MAX_NAMED)} to open it."
     return "Restore any file that the model reads, and keep all that it learns in its state_dict."

@@ -1,17 +1,20 @@
-"""Hashes of the code, data and weights behind a run, so that an edit never reuses old results."""
+"""The code, data, weights and start behind a run, so that an edit never reuses old results."""
 
 import hashlib
+import time
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from early_late.config.schema import PARTS, Config
-from early_late.data.load import data_of
-from early_late.files import hash_of_texts
-from early_late.parts import nested_targets
-from early_late.runs.identity import OUR_SOURCE
-from early_late.runs.imports import users_files
+from early_late.data.load import Data
+from early_late.errors import UserError
+from early_late.parts import IMPORTED_AT, nested_targets
+from early_late.runs.code import code_hash, hashes_by_name
+from early_late.runs.identity import DATA_LAYOUT, OUR_SOURCE
+from early_late.runs.imports import OUR_PACKAGE, users_files
 
 LOCAL_WEIGHTS_KEY = "pretrained_model_name_or_path"
 # The parts of this package that have no say in a run's numbers.
@@ -20,27 +23,42 @@ NOT_DECIDING = (
     *("launch/", "loading.py", "own_loop/", "pruning.py", "report/", "studies/"),
 )
 
+_as_imported: dict[Path, str] = {}  # the hash of each of the user's files
+
 
 def source_files(config: Config, model: nn.Module) -> dict[str, list[Path]]:
     """The user's files behind each part, by that part's key in the identity."""
-    files = {"model_source": users_files(list(nested_targets(config.model)), model)}
+    files = {"model_source": _files_of(list(nested_targets(config.model)), model)}
     for name in PARTS:
         part = getattr(config, name)
-        files[f"{name}.source"] = users_files([part.target_path, *nested_targets(part.options)])
+        files[f"{name}.source"] = _files_of([part.target_path, *nested_targets(part.options)])
     return {key: paths for key, paths in files.items() if paths}
 
 
-def hashes_of(config: Config, files: dict[str, list[Path]]) -> dict[str, str | None]:
+def _files_of(targets: list[str], model: nn.Module | None = None) -> list[Path]:
+    """Refuses a file whose code is no longer the code that this process runs."""
+    files = users_files(targets, model)
+    for file in files:
+        imported_at = min(IMPORTED_AT[target] for target in targets)
+        if not imported_at < file.stat().st_mtime < time.time():
+            _as_imported.setdefault(file, code_hash(file))
+        if _as_imported.get(file) != code_hash(file):
+            raise UserError(f"{file} was saved after it was imported. Run the command again.")
+    return files
+
+
+def hashes_of(config: Config, data: Data, files: dict[str, list[Path]]) -> dict[str, Any]:
     weight_files = [Path(config.model["checkpoint"])] if config.model.get("checkpoint") else []
     if folder := local_weights(config):
         weight_files += sorted(filter(Path.is_file, folder.glob("[!.]*")))
     weights = "".join(map(_hash_of_file, weight_files)) or None
     return {
-        "data": data_of(config).fingerprint,
+        "data": data.fingerprint,
+        DATA_LAYOUT: data.layout,
         "model.checkpoint": weights,
         "model_source": None,
-        **{key: hash_of_texts(paths) for key, paths in files.items()},
-        OUR_SOURCE: our_source_hash(),
+        **{key: hashes_by_name(paths) for key, paths in files.items()},
+        OUR_SOURCE: our_code(),
     }
 
 
@@ -56,7 +74,9 @@ def _hash_of_file(path: Path) -> str:
 
 
 @cache
-def our_source_hash() -> str:
-    package = Path(__file__).parents[1]
-    names = sorted(file.relative_to(package).as_posix() for file in package.rglob("[!.]*.py"))
-    return hash_of_texts(package / name for name in names if not name.startswith(NOT_DECIDING))
+def our_code() -> dict[str, str]:
+    files = {
+        file.relative_to(OUR_PACKAGE).as_posix(): file for file in OUR_PACKAGE.rglob("[!.]*.py")
+    }
+    deciding = sorted(name for name in files if not name.startswith(NOT_DECIDING))
+    return {f"early_late/{name}": code_hash(files[name]) for name in deciding}

@@ -15,6 +15,7 @@ from early_late.runs.identity import Identity, identity_of
 from early_late.tasks.metric import Metric
 
 if TYPE_CHECKING:  # studies use this file, and need no torch
+    from early_late.data.load import Data, EarlierSplit
     from early_late.tasks.task import Task
 
 
@@ -30,10 +31,12 @@ class RunSpec:
     rate_at: Callable[[int], float]  # the schedule
     unused_keys: list[str]  # settings that have no effect on this run
     source_files: dict[str, list[Path]]  # the user's code, by the part that it belongs to
-    hashes: dict[str, str | None]  # of that code, ours, the data and the starting weights
+    hashes: dict[str, Any]  # of that code, ours, the data and the starting weights; and the start
     trivial: dict[str, Any]  # the name and the scores of the trivial predictor
     may_stack: bool
     notes: list[str]  # what the user is told before training
+    earlier_split: "EarlierSplit | None"  # of a run that has begun in its folder
+    ignores_code_changes: bool
     overrides: list[str] = field(default_factory=list)  # that made the config, for callbacks
     keeps_weights: bool = True  # once it has ended; a run that only serves a search does not
     folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
@@ -41,6 +44,12 @@ class RunSpec:
     @cached_property
     def identity(self) -> Identity:
         return identity_of(self.config, self.unused_keys) | self.hashes
+
+    @property
+    def data(self) -> "Data":
+        from early_late.data.load import data_of
+
+        return data_of(self.config, self.earlier_split)
 
     @property
     def metric(self) -> Metric:
@@ -74,12 +83,6 @@ class RunSpec:
         """Rounded up, so that no evaluation falls just before the last one."""
         steps = round((self.config.eval_every or 1) * self.steps_per_epoch, 6)
         return max(1, math.ceil(steps))
-
-    @cached_property
-    def steps_at_first_rate(self) -> int:
-        first = self.rate_at(0)
-        changed = (step for step in range(self.total_steps) if self.rate_at(step) != first)
-        return next(changed, self.total_steps)
 
     @cached_property
     def probe_steps(self) -> frozenset[int]:

@@ -8,7 +8,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from early_late.runs.folder import Row
 from early_late.runs.history import History
-from early_late.runs.identity import Identity
+from early_late.runs.identity import CODE, START, Identity
 
 SUFFIX = ".early-late"
 OUR_FILES = rf"events\.out\.tfevents\.(.*{re.escape(SUFFIX)}|\d+)"  # the second: version 0.1.0's
@@ -90,6 +90,6 @@ def _sortable(identity: Identity) -> dict[str, float | str]:
     values: dict[str, float | str] = {}
     for key, value in identity.items():
         is_number = isinstance(value, int | float) and key != "gde.reference_size"  # or "all"
-        if value is not None:
+        if value is not None and key not in (*CODE, START):
             values[key] = value if is_number else str(value)
     return values

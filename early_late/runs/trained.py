@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from early_late.data.raw_inputs import prepare_inputs
 from early_late.data.splits import send
-from early_late.dropout.sites import find_sites
+from early_late.dropout.sites import find_sites, mark_included_rates
 from early_late.errors import UserError
 from early_late.models.build import build_model, call
-from early_late.runs.checkpoint import restore_model, sample_outputs
+from early_late.models.state import sample_outputs
+from early_late.runs.checkpoint import restore_model
 from early_late.runs.reopen import finished_run, reopen
 from early_late.tasks.task import tensor_of
 
@@ -46,8 +47,8 @@ def open_trained(path: Path, overrides: list[str]) -> TrainedRun:
     config, checkpoint = finished_run(path, overrides)
     preprocessing = checkpoint["preprocessing"]
     if preprocessing is None:  # format 1 kept none, so it is fitted to the data again
-        trainer, _ = reopen(path, ["device=cpu", *overrides])
-        model, preprocessing = trainer.model, trainer.loader.data.preprocessing
+        model, loader, _ = reopen(path, ["device=cpu", *overrides])
+        preprocessing = loader.data.preprocessing
     else:
         inputs, expected = checkpoint["sample"]
         facts = preprocessing["facts"] | {"dropout_kind": config.dropout_kind}
@@ -58,12 +59,13 @@ def open_trained(path: Path, overrides: list[str]) -> TrainedRun:
         )
         try:
             restore_model(model, checkpoint)
-        except (RuntimeError, AttributeError) as error:
+        except (RuntimeError, AttributeError, KeyError) as error:
             raise changed from error
+        mark_included_rates(model, config.dropout.kind, config.dropout.include)
         for site in find_sites(model):
             site.set_rate(0.0)
         # The margin is for the rounding of another device.
-        if not (sample_outputs(model, inputs) - expected).norm() <= 0.01 * expected.norm():
+        if not (sample_outputs(model.eval(), inputs) - expected).norm() <= 0.01 * expected.norm():
             raise changed
     epochs, gradients = (pd.read_csv(path / name) for name in ("epochs.csv", "gradients.csv"))
     return TrainedRun(model.eval(), preprocessing["classes"], epochs, gradients, preprocessing)

@@ -1,5 +1,7 @@
 """The folder of a sweep or a diagnosis."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,9 @@ from early_late.config.schema import flatten
 from early_late.errors import UserError
 from early_late.files import output_path
 from early_late.report.outputs import Outputs, report_files
-from early_late.runs.identity import Identity, differences, digest, without
+from early_late.runs.identity import Identity, digest, refuse_unless_same, without
 from early_late.runs.migrations import upgrade_identity
-from early_late.runs.naming import folder_name
+from early_late.runs.naming import EarlierFolders, folder_name, refuse_unnamed_reuse
 from early_late.runs.spec import RunSpec
 from early_late.studies.arms import Recipe
 from early_late.studies.manifest import Manifest, read_manifest
@@ -24,6 +26,8 @@ class StudyFolder:
     path: Path
     identity: Identity
     study: dict[str, Any]  # as sweep.json records it
+    ignores_code_changes: bool
+    notes: list[str]  # on why an earlier folder is not used
 
     @classmethod
     def of(cls, recipe: Recipe, study: dict[str, Any]) -> "StudyFolder":
@@ -36,21 +40,22 @@ class StudyFolder:
         )
         identity = without(recipe.base.identity, "gde.") | asked
         del identity["schedule.name"]
-        name = folder_name(study["name"], recipe.base.label, config.dataset.name, digest(identity))
-        folder = cls(output_path(config.output_dir, name), identity, study)
+        name = folder_name(study["name"], recipe.base.label, config.dataset.name)
+        path = output_path(config.output_dir, f"{name}-{digest(identity)}")
+        notes: list[str] = []
+        if not config.output_dir:
+            studies = _studies_in(path.parent.glob(f"{name}-*"), identity)
+            earlier, notes = studies.find(identity, config.ignore_code_changes)
+            path = earlier or path
+            refuse_unnamed_reuse(recipe.base, path)
+        folder = cls(path, identity, study, config.ignore_code_changes, notes)
         folder.check()
         return folder
 
     def check(self) -> None:
-        manifest = read_manifest(self.path)
-        if manifest and manifest.identity != self.identity:
-            there = upgrade_identity(manifest.identity, {})
-            if there["precision"] == "auto":
-                there["precision"] = self.identity["precision"]
-            raise UserError(
-                f"{self.path} holds a sweep that differs in {differences(there, self.identity)}.\n"
-                "Choose another output_dir, or leave it out to get a new folder."
-            )
+        if manifest := read_manifest(self.path):
+            there = upgrade_identity(manifest.identity, {}, self.identity)
+            refuse_unless_same(self.path, there, self.identity, self.ignores_code_changes)
         if (self.path / "identity.json").exists():
             raise UserError(f"{self.path} holds other results: a run. Choose another output_dir.")
         Outputs(self.path, "report").check(report_files(self.study["name"]))
@@ -71,4 +76,16 @@ class StudyFolder:
             Outputs(self.path, "report").remove()
             Outputs(self.path, "diagnose").remove()
         earlier = sorted({*before.earlier_runs, *before.runs} - set(names))
-        Manifest(self.study, picks, names, earlier, self.identity).write(self.path)
+        identity = before.identity or self.identity
+        manifest = Manifest(self.study, picks, names, earlier, identity, self.ignores_code_changes)
+        manifest.write(self.path)
+
+
+def _studies_in(folders: Iterable[Path], today: Identity) -> EarlierFolders:
+    """Those with the most runs are preferred."""
+    identities = {}
+    for path in sorted(folders, key=lambda path: -len(list(path.glob("*/*/checkpoint.pt")))):
+        with suppress(UserError):  # a damaged folder, or a newer release's
+            if manifest := read_manifest(path):
+                identities[path] = upgrade_identity(manifest.identity, {}, today)
+    return EarlierFolders(identities)

@@ -17,7 +17,8 @@ class Manifest:
     picks: list[dict[str, Any]] = field(default_factory=list)  # what tuning chose
     runs: list[str] = field(default_factory=list)  # the latest command's, under runs/
     earlier_runs: list[str] = field(default_factory=list)  # those that only earlier commands had
-    identity: Identity = field(default_factory=dict)
+    identity: Identity = field(default_factory=dict)  # as the first command had it
+    ignore_code_changes: bool = False  # whether the latest command did
 
     def write(self, folder: Path) -> None:
         write_json(folder / "sweep.json", {"format_version": FORMAT_VERSION} | asdict(self))

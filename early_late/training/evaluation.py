@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from early_late.data.splits import Split
+from early_late.dropout.sites import nothing_dropped
 from early_late.randomness import Stream, derive, generator, seed_all
 from early_late.runs.history import Evaluation, Scores
 from early_late.training.batches import Loader
@@ -21,11 +22,12 @@ def evaluate(
     seed_all(derive(run.config.seed, Stream.EVALUATION), ranks.device)  # some models draw even now
     sets, evaluation = evaluation_sets(loader), {}
     model.eval()
-    for name in splits:
-        split, indices = sets[name]
-        chunks = loader.chunks(indices, loader.evaluation_size or run.piece_size)
-        scores = [run.task.scores(model(x), y) for x, y in loader.plain(split, chunks)]
-        evaluation[name] = joined(scores, chunks, loader)
+    with nothing_dropped(model):  # F.dropout(x, self.rate) ignores eval mode
+        for name in splits:
+            split, indices = sets[name]
+            chunks = loader.chunks(indices, loader.evaluation_size or run.piece_size)
+            scores = [run.task.scores(model(x), y) for x, y in loader.plain(split, chunks)]
+            evaluation[name] = joined(scores, chunks, loader)
     model.train()
     return evaluation
 

@@ -1,6 +1,6 @@
 """The optimizers that we name, and the building of any optimizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,26 +13,31 @@ from early_late.training.parameter_groups import parameter_groups
 
 
 def adamw(
-    params: Iterable,
+    params: list[dict],
     lr: float = 1e-3,
     weight_decay: float = 0.0,
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-8,
 ) -> Optimizer:
     beta1, beta2 = betas
-    return torch.optim.AdamW(params, lr, (beta1, beta2), eps, weight_decay, fused=True)
+    return torch.optim.AdamW(params, lr, (beta1, beta2), eps, weight_decay, fused=_real(params))
 
 
 def sgd(
-    params: Iterable,
+    params: list[dict],
     lr: float = 0.1,
     weight_decay: float = 0.0,
     momentum: float = 0.0,
     nesterov: bool = False,
 ) -> Optimizer:
     return torch.optim.SGD(
-        params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=True
+        params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=_real(params)
     )
+
+
+def _real(groups: list[dict]) -> bool:
+    """The fused optimizers take no complex weights."""
+    return not any(parameter.is_complex() for group in groups for parameter in group["params"])
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module) -> Optimizer:

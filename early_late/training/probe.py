@@ -15,6 +15,7 @@ from early_late.data.splits import Inputs
 from early_late.dropout.sites import Site, nothing_dropped
 from early_late.gradient_statistics import Reference, Sample, compare, cosine
 from early_late.gradients import SAMPLE_PARTS, mean_gradient, undisturbed
+from early_late.models.state import copied
 from early_late.randomness import Stream, derive, generator, seed_all
 from early_late.runs.folder import Row
 from early_late.runs.probe_size import MAX_SAMPLE_GROWTH, sample_batches
@@ -75,10 +76,16 @@ class Probe:
     @contextmanager
     def _measuring(self, step: int) -> Iterator[None]:
         ranks = self.loader.ranks
-        with undisturbed(self.model):
-            seed = derive(self.run.config.seed, Stream.PROBE, step, MASKS, ranks.rank)
-            seed_all(seed, ranks.device)
-            yield
+        # A pass may also move weights, such as those of a codebook or an averaged teacher.
+        weights = copied(dict(self.model.named_parameters()))
+        try:
+            with undisturbed(self.model):
+                seed = derive(self.run.config.seed, Stream.PROBE, step, MASKS, ranks.rank)
+                seed_all(seed, ranks.device)
+                yield
+        finally:
+            for name, parameter in self.model.named_parameters():
+                parameter.data.copy_(weights[name])
 
     def _reference(self, order: np.ndarray, step: int) -> tuple[Reference, int]:
         """The whole-set gradient, and the number of examples that it comes from."""
@@ -125,4 +132,7 @@ class Probe:
         return loss_sum / float(count), float(count)
 
     def _weights(self) -> Tensor:
-        return torch.cat([p.detach().flatten().cpu() for p in self.model.parameters()])
+        tensors = (parameter.detach().flatten().cpu() for parameter in self.model.parameters())
+        return torch.cat(
+            [torch.view_as_real(t).flatten() if t.is_complex() else t for t in tensors]
+        )

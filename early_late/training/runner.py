@@ -9,18 +9,17 @@ from typing import Any
 
 from early_late.accelerators.stacking import accelerated, stack_size
 from early_late.accelerators.tuning import tuning_of
-from early_late.data.load import data_of
 from early_late.errors import Stopped, UserError, first_line
+from early_late.models.trial import start_of
 from early_late.runs.checkpoint import load_checkpoint, restore
 from early_late.runs.folder import locked
-from early_late.runs.identity import differences
+from early_late.runs.identity import START, changed_keys, differences
 from early_late.runs.log import RunLog
 from early_late.runs.sources import hashes_of
 from early_late.runs.spec import RunSpec
 from early_late.training.batches import Loader
 from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks
-from early_late.training.shared_start import hand_over
 from early_late.training.signals import StopRequest
 from early_late.training.trainer import Trainer, train
 
@@ -37,20 +36,19 @@ def train_runs(
     threads: int | None = None,
     wait_seconds: float = 3,
 ) -> None:
-    """Train one run, several that may stack, or several that start as the first one does.
-
-    The first failure is raised at the end.
-    """
+    """Train one run, or several that may stack. The first failure is raised at the end."""
 
     def check_stop() -> None:
         if ranks.any(bool(stop)):
             raise Stopped(stop.signal_number)
 
     failures: list[Exception] = []
-
-    def train_together(members: list[RunSpec], followers: list[RunSpec]) -> None:
+    with ExitStack() as locks, process_settings(ranks.device, runs[0].config.threads or threads):
+        if ranks.rank == 0:
+            for run in runs:
+                locks.enter_context(locked(run.folder.path, wait_seconds))
         by_step = defaultdict(list)  # a kill may have come between the checkpoints of two runs
-        for run in members:
+        for run in runs:
             with _noting_failure([run], ranks, failures):
                 checkpoint = ranks.from_first(_resume_point(run) if ranks.rank == 0 else None)
                 if checkpoint is not None:
@@ -58,36 +56,21 @@ def train_runs(
         for group in by_step.values():
             with _noting_failure([run for run, _ in group], ranks, failures):
                 first = group[0][0]
-                loader = Loader(first, data_of(first.config), ranks, check_stop)
+                loader = Loader(first, first.data, ranks, check_stop)
                 size = stack_size(loader, len(group))
                 for start in range(0, len(group), size):
-                    _train(group[start : start + size], followers, loader, show_progress)
-
-    with ExitStack() as locks, process_settings(ranks.device, runs[0].config.threads or threads):
-        if ranks.rank == 0:
-            for run in runs:
-                locks.enter_context(locked(run.folder.path, wait_seconds))
-        if runs[0].may_stack:
-            train_together(runs, followers=[])
-        else:
-            for number, run in enumerate(runs):
-                train_together([run], followers=runs[number + 1 :])
+                    _train(group[start : start + size], loader, show_progress)
     if failures:
         raise failures[0]
 
 
 def _train(
-    group: list[tuple[RunSpec, Checkpoint]],
-    followers: list[RunSpec],
-    loader: Loader,
-    show_progress: ShowProgress,
+    group: list[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
 ) -> None:
     trainers = [Trainer(run, loader) for run, _ in group]
     for trainer, (_, checkpoint) in zip(trainers, group, strict=True):
         if checkpoint:
             restore(trainer, checkpoint)
-    if trainers[0].step > 0:
-        followers = []  # another version of the code may have trained the steps so far
     with accelerated(trainers) as stepping, ExitStack() as open_logs:
         writing = trainers if loader.ranks.rank == 0 else []
         logs = [open_logs.enter_context(closing(RunLog(t, len(trainers)))) for t in writing]
@@ -101,7 +84,6 @@ def _train(
             for log in logs:
                 log.update()
             timer.save_if_due(stepping.step)
-            hand_over(trainers[0], followers)
             for trainer in trainers:
                 show_progress(trainer)
             if stepping.is_running():
@@ -139,11 +121,14 @@ def _resume_point(run: RunSpec) -> Checkpoint | None:
     """None for a run that is done."""
     if run.folder.is_final():
         return None
-    now = hashes_of(run.config, run.source_files)  # a job may have waited days in a queue
-    if now != run.hashes:
+    # A job may have waited days in a queue, and an earlier one may have changed this process.
+    now = hashes_of(run.config, run.data, run.source_files) | {
+        START: start_of(run.config, run.data)
+    }
+    if changed_keys(run.hashes, now):
         raise UserError(
-            f"Since this run was planned, {differences(run.hashes, now)} changed. "
-            "Run the command again."
+            f"Since this run was planned, {differences(run.hashes, now)} changed.\nRun "
+            "the command again. A model must start alike in every process that builds it."
         )
     if not run.folder.checkpoint.exists():
         return {}
