@@ -1,3 +1,3 @@
-from early_late.cli import main
+from early_late.cli.main import main
 
 main()

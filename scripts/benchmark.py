@@ -36,7 +36,7 @@ from benchmark_work import (
 from hand_written import DEVICE
 
 from early_late.config.compose import Composer
-from early_late.runs.prepare import prepare
+from early_late.training.prepare import prepare
 
 AS_IN_B = ("gde.enabled=false", "precision=fp32")
 WORKERS = joblib.cpu_count() if DEVICE == "cpu" else torch.cuda.device_count()

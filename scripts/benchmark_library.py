@@ -12,7 +12,7 @@ from torch.nn.functional import cosine_similarity
 
 from early_late import DropoutScheduler, measure_gradients
 from early_late.config.compose import Composer
-from early_late.runs.prepare import prepare
+from early_late.training.prepare import prepare
 
 
 def time_library() -> None:

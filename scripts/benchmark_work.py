@@ -16,18 +16,18 @@ from hand_written import InMemory, Recipe, Streamed
 from PIL import Image
 from torch import nn
 
-from early_late.commands.recipe import CommandRecipe
+from early_late.cli.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.schema import AugmentConfig
 from early_late.data.splits import Request, Split
 from early_late.dropout.layers import Dropout
 from early_late.models.setup import set_up_model
 from early_late.models.small import MLP
-from early_late.runs.spec import RunSpec
 from early_late.studies.plan import plan_study
 from early_late.training.batches import Loader
 from early_late.training.evaluation import evaluation_sets
 from early_late.training.ranks import Ranks
+from early_late.training.spec import RunSpec
 
 SCRIPTS = Path(__file__).resolve().parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

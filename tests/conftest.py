@@ -7,12 +7,13 @@ import torch
 from helpers import CPU
 from hypothesis import HealthCheck, settings
 
-from early_late import cli
-from early_late.console import console
+from early_late.base.console import console
+from early_late.cli import main as cli
 from early_late.data import load
-from early_late.launch.jobs import group_runs
-from early_late.training.runner import train_runs
-from early_late.training.signals import StopRequest
+from early_late.launch.grouping import group_runs
+from early_late.launch.placing import claim
+from early_late.launch.runner import train_runs
+from early_late.launch.signals import StopRequest
 
 settings.register_profile(
     "quick",
@@ -91,7 +92,7 @@ def no_launcher(monkeypatch):
         print(f"{title}: {len(pending)} runs to train")
         for stack in group_runs(pending, workers=1) if pending else []:
             for run in stack:
-                run.folder.claim(run)
+                claim(run)
             train_runs(stack, CPU, StopRequest(), lambda trainer: None)
 
-    monkeypatch.setattr("early_late.commands.recipe.train_all", train_all)
+    monkeypatch.setattr("early_late.cli.recipe.train_all", train_all)

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from early_late import parts
-from early_late.commands.recipe import CommandRecipe
+from early_late.cli.recipe import CommandRecipe
+from early_late.config import parts
 from early_late.config.compose import Composer
-from early_late.runs import sources
-from early_late.runs.naming import place
-from early_late.runs.prepare import prepare
+from early_late.launch.placing import claim, place
+from early_late.launch.runner import train_runs
+from early_late.launch.signals import StopRequest
 from early_late.studies.plan import plan_study
+from early_late.training import sources
 from early_late.training.batches import Loader
+from early_late.training.prepare import prepare
 from early_late.training.ranks import Ranks
-from early_late.training.runner import train_runs
-from early_late.training.signals import StopRequest
 from early_late.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -65,7 +65,7 @@ def step_once(trainer):
 
 def train_in(folder, runs, watch=lambda *_: None, stop=None, ranks=CPU):
     for run in place(runs, Path(folder).absolute()):
-        run.folder.claim(run)
+        claim(run)
     train_runs(runs, ranks, StopRequest() if stop is None else stop, watch)
     return [run.folder.path for run in runs]
 

@@ -14,7 +14,7 @@ from helpers import ROOT, TINY, prepared, trainer_of, write_images
 
 from early_late.config.schema import CommandConfig, flatten
 from early_late.data.datasets import FILES
-from early_late.runs.folder import GRADIENT_COLUMNS, columns_of
+from early_late.store.folder import GRADIENT_COLUMNS, columns_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)

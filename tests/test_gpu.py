@@ -20,9 +20,9 @@ from helpers import (
     write_images,
 )
 
-from early_late.accelerators.mlp_stack import MLPStack
-from early_late.accelerators.stacking import accelerated
-from early_late.errors import Stopped
+from early_late.base.errors import Stopped
+from early_late.fast.mlp_stack import MLPStack
+from early_late.fast.stacking import accelerated
 from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks
 
@@ -62,7 +62,7 @@ def test_masks_come_from_the_seed_so_a_resume_is_exact(model):
 def test_a_step_never_waits_for_the_device(model):
     trainer = trainer_of(prepared(f"model={model}", "device=cuda"), ranks=LAST_GPU)
     batches = trainer.loader.training_batches(0)
-    with accelerated([trainer]) as stepping:
+    with accelerated([trainer]) as (stepping, _):
         assert isinstance(stepping, MLPStack) == (model == "mlp")
         stepping.train_step(next(batches))
         torch.cuda.set_sync_debug_mode("error")

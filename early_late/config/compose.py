@@ -3,7 +3,7 @@
 import copy
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from early_late.base.errors import UserError
 from early_late.config import (
     CONF,
     GROUPS,
@@ -37,7 +38,6 @@ from early_late.config.schema import (
     PARTS,
     CommandConfig,
 )
-from early_late.errors import UserError
 
 # Without its types, so that a part's YAML file may add options. typed_config checks the types.
 ConfigStore.instance().store(name="schema", node=CommandConfig().as_tree())
@@ -54,6 +54,7 @@ class Composer:
     overrides: list[str]
     config_dir: Path | None = None
     config_name: str | None = None
+    upgrade: Callable[[dict], dict] = dict  # for a config.yaml that an earlier release stored
 
     @property
     def typed_keys(self) -> set[str]:
@@ -131,7 +132,7 @@ class Composer:
             folder = (self.config_dir or Path()).expanduser().resolve()
             with tempfile.TemporaryDirectory() as staging:
                 keys = set(map(key_of, overrides))
-                name = user_files.stage(folder, self.config_name, Path(staging), keys)
+                name = user_files.stage(folder, self.config_name, Path(staging), keys, self.upgrade)
                 search = make_override("hydra.searchpath", [f"file://{CONF}", f"file://{folder}"])
                 yield Path(staging), name, [*overrides, search]
 

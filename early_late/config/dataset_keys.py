@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from early_late.base.errors import UserError
 from early_late.config.settings import (
     FRACTION,
     NOT_NEGATIVE,
@@ -12,7 +13,6 @@ from early_late.config.settings import (
     one_of,
     setting,
 )
-from early_late.errors import UserError
 
 
 @dataclass

@@ -19,7 +19,7 @@ def is_pretrained(model: Any) -> bool:
 
 
 def defaults_for(raw: DictConfig) -> dict[str, Any]:
-    """runs/prepare.py fills in the nulls, once it knows the data and the model."""
+    """training/prepare.py fills in the nulls, once it knows the data and the model."""
     choices = raw.hydra.runtime.choices
     defaults: dict[str, Any] = {}
     # A user's own file for a group holds their choices, and comes before these defaults.

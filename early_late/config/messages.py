@@ -9,9 +9,9 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from early_late.base.errors import UserError, first_line
 from early_late.config import GROUPS
 from early_late.config.schema import CommandConfig, flatten
-from early_late.errors import UserError, first_line
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from early_late.base.errors import UserError
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.settings import (
     BELOW_ONE,
@@ -24,7 +25,6 @@ from early_late.config.settings import (
 )
 from early_late.config.study_keys import DiagnoseConfig, StudyConfig
 from early_late.dropout.schedules import KINDS, SHAPES
-from early_late.errors import UserError
 
 MAX_DEPTH = 2000
 MAX_RUNS = 10_000  # of one command
@@ -112,7 +112,7 @@ class AugmentConfig:
 @dataclass
 class ProbeConfig:
     enabled: bool | None = None  # null: on for train, and for a sweep's first seed
-    # For these three, null is as many as the run can afford: see runs/probe_size.py.
+    # For these three, null is as many as the run can afford: see training/probe_size.py.
     points: int | None = setting(None, between(2, 10_000))  # step 0, and log-spaced steps
     batches: int | None = setting(None, between(2, 10_000))  # mini-batches at each point
     reference_size: Any = setting(None, COUNT_OR_ALL)  # examples for the whole-set gradient

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
-from early_late.errors import UserError
+from early_late.base.errors import UserError
 
 MISSING: Any = "???"  # OmegaConf's mark for a value that a file or the command line must give
 
 
 @dataclass
 class Part:
-    """A section that names a function or class to build. early_late.parts does the building."""
+    """A section that names a function or class to build, which parts.py does."""
 
     name: str = MISSING
     _target_: str | None = None  # null: our own of that name

@@ -11,7 +11,7 @@ from early_late.config import packaged_options
 
 
 def defaults_for(raw: DictConfig) -> dict[str, Any]:
-    """Empty for any other data or model. runs/prepare_parts.py fills in the null."""
+    """Empty for any other data or model. training/prepare_parts.py fills in the null."""
     choices = raw.hydra.runtime.choices
     is_whole_recipe = choices.get("experiment") in packaged_options("experiment")
     if choices.get("dataset") != "table" or choices.get("model") != "mlp" or is_whole_recipe:

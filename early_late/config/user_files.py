@@ -5,19 +5,25 @@ take `schedule: late` for a value.
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from early_late.base.errors import UserError
 from early_late.config import CONF, GROUPS, WITH_CUSTOM
-from early_late.errors import UserError
-from early_late.runs.migrations import upgrade_config
 
 PRIMARY = "user_primary"
 
 
-def stage(folder: Path, name: str | None, staging: Path, typed_keys: set[str]) -> str:
+def stage(
+    folder: Path,
+    name: str | None,
+    staging: Path,
+    typed_keys: set[str],
+    upgrade: Callable[[dict], dict],
+) -> str:
     """Copy the configs in `folder` to `staging`. Returns the name of the primary config."""
     if not folder.is_dir():
         raise UserError(f"The config folder {folder} does not exist.")
@@ -41,7 +47,7 @@ def stage(folder: Path, name: str | None, staging: Path, typed_keys: set[str]) -
         shutil.copy(CONF / "config.yaml", staging)
         return "config"
     # Under another name, so that a user's config.yaml can build on ours.
-    primary = _with_defaults(upgrade_config(yaml.safe_load(_read(found[0])) or {}))
+    primary = _with_defaults(upgrade(yaml.safe_load(_read(found[0])) or {}))
     _yield_to_command_line(primary, typed_keys)
     (staging / f"{PRIMARY}.yaml").write_text(yaml.safe_dump(primary), encoding="utf-8")
     return PRIMARY

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from early_late.base.errors import UserError, first_line
 from early_late.data.copies import copies_among
+from early_late.data.holding_out import Splitting, check_group_key, source_from, with_copies
 from early_late.data.splits import Source, TensorSplit
-from early_late.data.splitting import Splitting, check_group_key, source_from, with_copies
 from early_late.data.targets import (
     PADDING,
     as_numbers,
@@ -18,7 +19,6 @@ from early_late.data.targets import (
     one_label_each,
     suitable_task,
 )
-from early_late.errors import UserError, first_line
 
 SUFFIXES = {"train": "_train", "validation": "_val", "test": "_test"}
 Pair = tuple[np.ndarray, np.ndarray]  # x and y

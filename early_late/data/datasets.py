@@ -10,11 +10,18 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from early_late.base.errors import UserError, first_line
+from early_late.base.files import make_folder
 from early_late.data.splits import Source, TensorSplit
-from early_late.errors import UserError, first_line
-from early_late.files import make_folder
 
 FILES = Path(__file__).parent / "files"
+IN_OTHER_FILES = {
+    "folder": "images.folder",
+    "imagenet": "images.folder",
+    "table": "tables.table",
+    "arrays": "arrays",
+    "text": "text",
+}
 
 
 def path_of(name: str) -> Path:
@@ -59,10 +66,9 @@ def cifar100(cache: str) -> Source:
 
 def __getattr__(name: str) -> Any:
     """The rest have files of their own, whose imports the default run need not wait for."""
-    module = "folder" if name == "imagenet" else name
-    if module not in ("folder", "table", "arrays", "text"):
+    if name not in IN_OTHER_FILES:
         raise AttributeError(name)
-    return import_module(f"early_late.data.{module}").load
+    return import_module(f"early_late.data.{IN_OTHER_FILES[name]}").load
 
 
 def _from_torchvision(name: str, cache_folder: str) -> Source:

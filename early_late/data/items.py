@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from early_late.base.errors import UserError, first_line
 from early_late.data.splits import Inputs
 from early_late.data.targets import PADDING, next_tokens
-from early_late.errors import UserError, first_line
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 # An item's inputs by name, and its target. An input without a name is under "".

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from early_late.base.errors import UserError, as_user_error
+from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.parts import bind_part, find_target
 from early_late.config.schema import AugmentConfig, Config
+from early_late.data.holding_out import cut_up, hold_out, leaks, split_up, without_leaks
 from early_late.data.splits import Inputs, Request, Source, Split, moments
-from early_late.data.splitting import cut_up, hold_out, leaks, split_up, without_leaks
 from early_late.data.user_dataset import source_of
-from early_late.errors import UserError, as_user_error
-from early_late.parts import bind_part, find_target
-from early_late.randomness import seeded
 
 MAX_VALIDATION = 10_000
 
@@ -30,7 +31,8 @@ MAX_VALIDATION = 10_000
 class EarlierSplit:
     """A run that has begun keeps its examples, however we would choose them today."""
 
-    file: Path | None  # as Data.split_file wrote it. None for a run of version 0.1.0.
+    file: Path | None = None  # as Data.split_file wrote it
+    read: Callable[[DatasetConfig], Source] | None = None  # takes the place of today's reading
 
 
 @dataclass
@@ -133,11 +135,9 @@ def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | Non
 
 
 def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Source:
-    if earlier and not earlier.file and config.name in ("table", "folder", "imagenet"):
-        from early_late.data import first_release  # it needs pandas, which is slow to import
-
+    if earlier and earlier.read:
         with as_user_error(f"Cannot load dataset={config.name}"):
-            return first_release.load(config)
+            return earlier.read(config)
     load = bind_part("dataset", config, {} if config._target_ else {"task": task})
     # The seed is for a user's random_split, say.
     with as_user_error(f"Cannot load dataset={config.name}"), seeded(config.split_seed):

@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from early_late.data import images, items
+from early_late.base.errors import UserError
+from early_late.data import items
 from early_late.data.arrays import as_inputs
+from early_late.data.images import decoding as images
 from early_late.data.splits import Inputs
-from early_late.errors import UserError
 
 
 def prepare_inputs(inputs: Any, preprocessing: dict[str, Any]) -> Inputs:
@@ -23,7 +24,7 @@ def prepare_inputs(inputs: Any, preprocessing: dict[str, Any]) -> Inputs:
     if encoding["kind"] == "text":
         return _from_text(inputs, shape[0])
     if encoding["kind"] == "table":
-        from early_late.data.table_encoding import encode_further_rows
+        from early_late.data.tables.encoding import encode_further_rows
 
         batch = encode_further_rows(inputs, encoding)
     elif encoding["kind"] == "images" and not isinstance(inputs, np.ndarray | Tensor):

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from early_late.base.randomness import seeded
 from early_late.config.schema import AugmentConfig
 from early_late.data import augment as augmentations
-from early_late.randomness import seeded
 
 if TYPE_CHECKING:
-    from early_late.data.splitting import Splitting
+    from early_late.data.holding_out import Splitting
 
 Inputs = Tensor | dict[str, Tensor]  # a dict goes to the model as keyword arguments
 Batches = Generator[tuple[Inputs, Tensor], None, None]

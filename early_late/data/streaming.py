@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from early_late.allocator import return_freed_memory
+from early_late.base.allocator import return_freed_memory
+from early_late.base.errors import UserError
 from early_late.data.splits import Batches, Inputs, Request, send
-from early_late.errors import UserError
 
 MakeBatch = Callable[[Request], tuple[Inputs, Tensor]]
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)

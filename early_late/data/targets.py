@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from early_late.errors import UserError
+from early_late.base.errors import UserError
 
 PADDING = -100  # a language target that counts for nothing, as in Transformers
 MAX_CLASSES = 100_000

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from early_late.base.errors import UserError
 from early_late.config.schema import AugmentConfig
 from early_late.data.datasets import holds_our_results, path_of
+from early_late.data.holding_out import Splitting, source_from
 from early_late.data.splits import Batches, Request, Source, Split, send
-from early_late.data.splitting import Splitting, source_from
-from early_late.errors import UserError
 
 MAP_FROM_BYTES = 16 << 20  # a larger file is memory-mapped, and the smaller ones share one array
 MAX_WINDOWS = 200_000_000

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from early_late.base.errors import UserError
+from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
 from early_late.data import items
 from early_late.data.copies import copies_among, keys_of
+from early_late.data.holding_out import Splitting, source_from, with_copies
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
-from early_late.data.splitting import Splitting, source_from, with_copies
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task
-from early_late.errors import UserError
-from early_late.parts import parameters_of
-from early_late.randomness import seeded
 
 SPLIT_NAMES = {"train": "train", "validation": "validation", "val": "validation", "test": "test"}
 MAX_READ_BYTES = 2 << 30  # of a larger split, only a sample is read before training

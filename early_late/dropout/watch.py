@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from early_late.base.errors import listed
 from early_late.dropout.check import DropoutCheck
 from early_late.dropout.recording import Recording
 from early_late.dropout.sites import Site
-from early_late.errors import listed
 
 # Updates that drop nothing, before a warning and before an error: a layer may run only in some.
 WARN_AFTER, RAISE_AFTER = 10, 100

@@ -15,9 +15,14 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from early_late.gradients import SAMPLE_PARTS, check_measurable, measure_updates, undisturbed
+from early_late.gradients.losses import WeightedLoss
+from early_late.gradients.measure import (
+    SAMPLE_PARTS,
+    check_measurable,
+    measure_updates,
+    undisturbed,
+)
 from early_late.integrations.side_effects import identical, scratch_attributes, weights_kept
-from early_late.losses import WeightedLoss
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
 ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."

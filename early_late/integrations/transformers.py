@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from early_late.dropout.sites import unwrap
-from early_late.gradients import undisturbed
+from early_late.gradients.measure import undisturbed
 from early_late.integrations import SchedulerCallback
 from early_late.integrations.meter import SHARDED, Training
 

@@ -16,11 +16,11 @@ from hydra.core.utils import configure_log, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from early_late.console import say, short
-from early_late.errors import UserError, first_line
-from early_late.files import import_from_working_folder
-from early_late.randomness import seeded
-from early_late.runs.spec import RunSpec
+from early_late.base.console import say, short
+from early_late.base.errors import UserError, first_line
+from early_late.base.files import import_from_working_folder
+from early_late.base.randomness import seeded
+from early_late.training.spec import RunSpec
 
 
 @dataclass

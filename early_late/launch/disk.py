@@ -2,12 +2,13 @@
 
 import shutil
 
-from early_late.errors import UserError
-from early_late.launch.jobs import MAX_STACK
+from early_late.base.errors import UserError
+from early_late.launch.grouping import MAX_STACK
 from early_late.launch.launcher import Launcher
+from early_late.launch.speed import speed_ups
 from early_late.models.setup import model_of
-from early_late.runs.identity import TREATMENT, digest, without
-from early_late.runs.spec import RunSpec
+from early_late.store.identity import TREATMENT, digest, without
+from early_late.training.spec import RunSpec
 
 LOG_BYTES = 60_000  # a run's config, tables, log and TensorBoard events
 SCORE_BYTES = 8  # for each held-out example
@@ -28,7 +29,7 @@ def check_disk(stages: list[list[RunSpec]], launcher: Launcher) -> int:
         kept += results + weights if run.keeps_weights else results
         # Every run has weights while it trains, and twice over as a checkpoint replaces the last.
         at_once = len(pending) if launcher.kind == "Slurm" else launcher.workers
-        if run.may_stack:
+        if speed_ups.may_stack(run):
             at_once *= MAX_STACK
         in_training = max(in_training, weights * min(at_once, len(pending)))
 

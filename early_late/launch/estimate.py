@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from early_late.accelerators.stacking import accelerated, stack_size
-from early_late.console import duration, say, say_unwrapped, short
+from early_late.base.console import duration, say, say_unwrapped, short
 from early_late.launch.disk import check_disk, spell_bytes
-from early_late.launch.jobs import group_runs
+from early_late.launch.grouping import group_runs
 from early_late.launch.launcher import Launcher
-from early_late.runs.identity import TREATMENT, digest, without
-from early_late.runs.probe_size import passes_of_training, reference_examples
-from early_late.runs.spec import RunSpec
+from early_late.launch.speed import speed_ups
+from early_late.store.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
+from early_late.training.probe_size import passes_of_training, reference_examples
 from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks, pick_device
+from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 
 START_SECONDS = 8  # for workers to import torch and load the data
@@ -41,7 +41,7 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
         stacks = group_runs(pending, launcher.workers, launcher.stacking)
         for stack in stacks:
             alike = without(stack[0].identity, *TREATMENT, "seed", "gde.", "optimizer.", "data")
-            key = digest([alike, len(stack), stack[0].may_stack])
+            key = digest([alike, len(stack), speed_ups.may_stack(stack[0])])
             if key not in speeds:
                 speeds[key] = _seconds_per_example(stack, launcher, len(runs))
             seconds += speeds[key] * sum(map(_examples, stack)) / min(launcher.workers, len(stacks))
@@ -72,8 +72,13 @@ def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) ->
     ranks = Ranks(pick_device("auto" if launcher.kind == "Slurm" else first.config.device))
     loader, times = Loader(light[0], data, ranks), []
     with process_settings(ranks.device, first.config.threads or launcher.threads(runs)):
-        trainers = [Trainer(run, loader) for run in light[: stack_size(loader, len(light))]]
-        with accelerated(trainers) as trainer, closing(loader.training_batches(0)) as batches:
+        trainers = [
+            Trainer(run, loader) for run in light[: speed_ups.stack_size(loader, len(light))]
+        ]
+        with (
+            speed_ups.accelerated(trainers) as (trainer, _),
+            closing(loader.training_batches(0)) as batches,
+        ):
             # From all over the run, because masks cost time only while a schedule drops.
             for step in np.random.default_rng(0).permutation(first.total_steps)[:100]:
                 trainer.step, started = int(step), time.perf_counter()

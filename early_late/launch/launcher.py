@@ -7,8 +7,8 @@ import joblib
 import torch
 from omegaconf import DictConfig, OmegaConf
 
+from early_late.base.errors import UserError
 from early_late.config.compose import check_sweeper
-from early_late.errors import UserError
 from early_late.launch.callbacks import Callbacks, callbacks_of
 from early_late.training.ranks import pick_device, started_by_torchrun
 

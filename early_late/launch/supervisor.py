@@ -15,15 +15,17 @@ from pathlib import Path
 
 import yaml
 
-from early_late.console import console, progress_bar, say, short
-from early_late.errors import Stopped, UserError
-from early_late.files import make_folder, write_text
+from early_late.base.console import console, progress_bar, say, short
+from early_late.base.errors import Stopped, UserError
+from early_late.base.files import make_folder, write_text
 from early_late.launch import slurm
 from early_late.launch.callbacks import report_failed_callbacks
-from early_late.launch.jobs import Job, JobFiles, Status, group_runs
+from early_late.launch.grouping import group_runs
+from early_late.launch.jobs import Job, JobFiles, Status
 from early_late.launch.launcher import Launcher
-from early_late.runs.spec import RunSpec
-from early_late.training.signals import StopRequest
+from early_late.launch.placing import claim
+from early_late.launch.signals import StopRequest
+from early_late.training.spec import RunSpec
 
 SAVE_SECONDS = 60  # how long workers get to save after a signal
 SLURM_POLL_SECONDS = 10
@@ -40,11 +42,11 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
             "There is no sbatch here. Run this on the cluster, or use another launcher."
         )
     for run in runs:
-        run.folder.check_free_for(run)
+        run.folder.check_free_for(run.identity, run.ignores_code_changes)
     parent = runs[0].folder.path.parent
     make_folder(parent)
     for run in pending:
-        run.folder.claim(run)
+        claim(run)
 
     folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=parent))
     groups = group_runs(pending, launcher.workers, launcher.stacking)

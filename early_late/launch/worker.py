@@ -18,8 +18,8 @@ import hydra
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 
-from early_late.errors import Stopped, first_line
-from early_late.files import import_from_working_folder
+from early_late.base.errors import Stopped, first_line
+from early_late.base.files import import_from_working_folder
 from early_late.launch.jobs import JobFiles, Status
 
 LOCK_WAIT_SECONDS = 30  # the previous attempt may still be saving
@@ -39,11 +39,11 @@ def run_job(config: DictConfig) -> None:
         _show_gpus(config.visible_gpus)
     gc.set_threshold(100_000)  # as in cli.main
     # Imported here, because the process that runs the launcher needs no torch.
+    from early_late.base.randomness import seeded
     from early_late.launch.callbacks import run_as_job
-    from early_late.randomness import seeded
+    from early_late.launch.runner import train_runs
+    from early_late.launch.signals import StopRequest
     from early_late.training.ranks import Ranks, pick_device
-    from early_late.training.runner import train_runs
-    from early_late.training.signals import StopRequest
 
     import_from_working_folder()  # the job may hold the user's schedule or callbacks
     with seeded(0):  # as parts.find_target imports the user's files

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from early_late.errors import UserError, as_user_error
+from early_late.base.errors import UserError, as_user_error
+from early_late.base.randomness import Stream, derive, seeded
+from early_late.config.parts import bind, find_target
 from early_late.models.limits import size_limit
-from early_late.parts import bind, find_target
-from early_late.randomness import Stream, derive, seeded
 
 RESERVED = ("_target_", "label", "checkpoint")  # the other keys are the target's arguments
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from early_late.base.errors import UserError, as_user_error
+from early_late.base.randomness import seeded
 from early_late.config.schema import Config
 from early_late.data.load import Data
 from early_late.data.splits import Inputs
-from early_late.errors import UserError, as_user_error
 from early_late.models.build import call, label_of
-from early_late.randomness import seeded
 from early_late.tasks.task import Task, tensor_of
 
 

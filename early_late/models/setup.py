@@ -1,20 +1,26 @@
 """A run's model, with every drop rate at zero and the scheduled ones in hand."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from early_late.base.errors import UserError
 from early_late.config.schema import Config
 from early_late.data.load import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.dilution import WEIGHT_LAYERS
 from early_late.dropout.layers import Dropout
-from early_late.dropout.sites import Site, find_sites, mark_included_rates, select_sites
-from early_late.errors import UserError
+from early_late.dropout.sites import (
+    Site,
+    find_sites,
+    mark_included_rates,
+    name_matches,
+    select_sites,
+)
 from early_late.models.build import build_model, call
 from early_late.models.weights import load_weights, read_weights
-from early_late.training.parameter_groups import freeze
 
 
 def model_of(config: Config, data: Data, notes: list[str] | None = None) -> nn.Module:
@@ -91,3 +97,25 @@ def _make_compilable(model: nn.Module, sites: list[Site]) -> None:
             model.set_submodule(name, swaps[module])
         if getattr(module, "attn_drop", None) in swaps:
             vars(module)["fused_attn"] = False  # timm's fused attention takes the rate as a float
+
+
+def freeze(model: nn.Module, patterns: list[str]) -> None:
+    """Patterns are the names of parameters or of layers, with wildcards."""
+    for pattern in patterns:
+        names = [name for name, _ in model.named_parameters()]
+        matched = [name for name in names if name_matches(name, [pattern])]
+        if not matched:
+            layers = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
+            raise UserError(f"optimizer.freeze: {pattern!r} matches no layer. There are {layers}.")
+        for name in matched:
+            model.get_parameter(name).requires_grad_(False)
+    if not patterns:
+        return
+    for layer in model.modules():
+        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine
+        if is_batch_norm and not any(parameter.requires_grad for parameter in layer.parameters()):
+            layer.register_forward_pre_hook(_keep_statistics)
+
+
+def _keep_statistics(batch_norm: nn.Module, inputs: Any) -> None:
+    batch_norm.training = False

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from early_late.base.randomness import seeded
 from early_late.data.splits import Inputs, send
 from early_late.dropout.sites import nothing_dropped
 from early_late.models.build import call
-from early_late.randomness import seeded
 from early_late.tasks.task import tensor_of
 
 

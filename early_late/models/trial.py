@@ -11,18 +11,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from early_late.base.errors import UserError, as_user_error
+from early_late.base.randomness import seeded
 from early_late.config.schema import Config, ScheduleConfig
 from early_late.data.load import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.check import DropoutCheck
 from early_late.dropout.recording import DROPPING, Recording
 from early_late.dropout.sites import Site, find_sites
-from early_late.errors import UserError, as_user_error
 from early_late.models.build import call, label_of
 from early_late.models.checks import check_fit, explaining_failures, trial_batch
 from early_late.models.setup import model_of, set_up_model
 from early_late.models.state import copied, load_state, outputs_of, sample_outputs, state_of
-from early_late.randomness import seeded
 from early_late.tasks.task import Task
 
 TRIAL_RATE = 0.5

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from early_late.errors import UserError
+from early_late.base.errors import UserError
 
 # Beside the weights, the paper's code pickles its flags, and learning rates as NumPy scalars.
 SKIPPED_OBJECTS = (

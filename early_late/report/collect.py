@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from early_late.console import short
-from early_late.errors import UserError
-from early_late.files import read_json
+from early_late.base.console import short
+from early_late.base.errors import UserError
+from early_late.base.files import read_json
 from early_late.report.environments import describe_environments, environment_note
 from early_late.report.pooling import make_comparable, notes_on_code
-from early_late.runs.folder import FINAL, Row, RunFolder, check_version
-from early_late.runs.identity import (
+from early_late.store.folder import FINAL, Row, RunFolder, check_version
+from early_late.store.identity import (
     DATA_LAYOUT,
     OUR_SOURCE,
     START,
@@ -24,7 +24,7 @@ from early_late.runs.identity import (
     varying_keys,
     without,
 )
-from early_late.studies.manifest import Manifest, read_manifest
+from early_late.store.manifest import Manifest, read_manifest
 from early_late.studies.statistics import Difference, holm, over_seeds
 from early_late.tasks.metric import LOSS, Metric
 

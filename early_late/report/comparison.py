@@ -18,7 +18,7 @@ from early_late.report.figures import (
     legend_name,
     schedule_colours,
 )
-from early_late.report.outputs import main_figure
+from early_late.store.outputs import main_figure
 
 BASELINE_DASHES = (":", "--", "-.")
 

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from early_late.report.figures import COLOURS, Drawing, change_unit, keep_to_percent
-from early_late.report.outputs import main_figure
 from early_late.report.tables import Table
+from early_late.store.outputs import main_figure
 from early_late.studies.sentences import digits_for, spell_lr
 from early_late.studies.statistics import Difference
 from early_late.studies.trials import Setting

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from early_late.runs.folder import PACKAGES
+from early_late.store.folder import PACKAGES
 
 Summary = dict[str, Any]
 

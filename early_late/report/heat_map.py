@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 
 from early_late.report.collect import ArmResults, Results, sort_key, spell
 from early_late.report.figures import AXIS_NAMES, Drawing, caption, change_heading, legend_name
-from early_late.report.outputs import main_figure
+from early_late.store.outputs import main_figure
 from early_late.studies.statistics import Difference
 from early_late.tasks.metric import LOSS, Metric
 

@@ -5,7 +5,7 @@ from html import escape
 
 from early_late.report.collect import Results, spell
 from early_late.report.tables import Table
-from early_late.runs.identity import DATA_LAYOUT, START
+from early_late.store.identity import DATA_LAYOUT, START
 from early_late.studies.verdict import split_command
 
 STYLE = """

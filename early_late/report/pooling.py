@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from early_late.errors import listed
-from early_late.runs.identity import (
+from early_late.base.errors import listed
+from early_late.store.identity import (
     CODE,
     DATA_LAYOUT,
     MAX_NAMED,
@@ -16,7 +16,7 @@ from early_late.runs.identity import (
     settings_key,
     without,
 )
-from early_late.runs.migrations import fill_in_precision
+from early_late.store.migrations.records import fill_in_precision
 
 
 def make_comparable(identities: list[Identity], ignore_code_changes: bool) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from early_late.report.collect import ArmResults, Results, spell
-from early_late.runs.folder import metric_columns
-from early_late.runs.identity import TREATMENT, digest, without
+from early_late.store.folder import metric_columns
+from early_late.store.identity import TREATMENT, digest, without
 from early_late.studies.statistics import Difference
 
 LATEX = {

@@ -22,8 +22,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from early_late.report.collect import ArmResults, Results
 from early_late.report.curves import change_curves, curves_of, mean_curve
-from early_late.report.outputs import TENSORBOARD
 from early_late.report.tables import Table, escape_markdown
+from early_late.store.outputs import TENSORBOARD
 
 Values = dict[int, list[Summary.Value]]  # by step
 

@@ -5,7 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from early_late.console import fits_screen, say, say_unwrapped, short, show_table, show_tensorboard
+from early_late.base.console import (
+    fits_screen,
+    say,
+    say_unwrapped,
+    short,
+    show_table,
+    show_tensorboard,
+)
 from early_late.report import curve_figures, paper
 from early_late.report.answer import answer
 from early_late.report.collect import Results
@@ -14,10 +21,10 @@ from early_late.report.curves import gde_parts_table, gradient_table
 from early_late.report.diagnosis import DiagnosisReport
 from early_late.report.figures import Drawing, figure_files
 from early_late.report.heat_map import draw_heat_map
-from early_late.report.outputs import TENSORBOARD, Outputs
 from early_late.report.page import render_page
 from early_late.report.tables import Table, arm_table, as_csv, run_table, tuning_table
 from early_late.report.tensorboard_view import tensorboard_files
+from early_late.store.outputs import TENSORBOARD, Outputs
 
 MAX_PROBLEM_LINES = 20
 GDE_PARTS = "What GDE is made of"

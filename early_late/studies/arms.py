@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from early_late.config.schema import CommandConfig
-from early_late.runs.spec import RunSpec
+from early_late.training.spec import RunSpec
 
 Settings = dict[str, Any]  # by config key or group
 
@@ -26,7 +26,7 @@ class Arm:
 
 
 class Recipe(Protocol):
-    """The user's command, from which a study's arms are made. See commands/recipe.py."""
+    """The user's command, from which a study's arms are made. See cli/recipe.py."""
 
     config: CommandConfig
     base: RunSpec  # without dropout

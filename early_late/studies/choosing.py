@@ -4,13 +4,11 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from statistics import fmean
 
-from early_late.errors import UserError
-from early_late.runs.naming import place
-from early_late.runs.spec import RunSpec
+from early_late.base.errors import UserError
+from early_late.launch.placing import place
 from early_late.studies.arms import Arm
 from early_late.studies.folder import StudyFolder
-
-SEED_GAP = 1000  # between the seeds that choose and those that confirm, which must not share any
+from early_late.training.spec import RunSpec
 
 
 @dataclass

@@ -6,13 +6,12 @@ This trains nothing itself: it hands requests to a `train` function, and gets sc
 import math
 from dataclasses import dataclass, field, replace
 
+from early_late.base.errors import UserError
 from early_late.config.study_keys import DiagnoseConfig
-from early_late.errors import UserError
 from early_late.studies import no_verdict
-from early_late.studies.choosing import SEED_GAP
 from early_late.studies.no_verdict import NoVerdict
 from early_late.studies.statistics import Difference
-from early_late.studies.trials import Request, Setting, Trials, requests_for
+from early_late.studies.trials import SEED_GAP, Request, Setting, Trials, requests_for
 
 SCHEDULES_FOR = {"underfitting": ["early"], "overfitting": ["late"], "unclear": ["early", "late"]}
 MAX_RATE = 0.9

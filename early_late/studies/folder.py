@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from early_late.base.errors import UserError
+from early_late.base.files import output_path
 from early_late.config.schema import flatten
-from early_late.errors import UserError
-from early_late.files import output_path
-from early_late.report.outputs import Outputs, report_files
-from early_late.runs.identity import Identity, digest, refuse_unless_same, without
-from early_late.runs.migrations import upgrade_identity
-from early_late.runs.naming import EarlierFolders, folder_name, refuse_unnamed_reuse
-from early_late.runs.spec import RunSpec
+from early_late.launch.placing import refuse_unnamed_reuse
+from early_late.store.identity import Identity, digest, refuse_unless_same, without
+from early_late.store.manifest import Manifest, read_manifest
+from early_late.store.migrations.records import upgrade_identity
+from early_late.store.naming import EarlierFolders, folder_name
+from early_late.store.outputs import Outputs, report_files
 from early_late.studies.arms import Recipe
-from early_late.studies.manifest import Manifest, read_manifest
+from early_late.training.spec import RunSpec
 
 # A command that differs in anything else of its study may share the folder, and the finished runs.
 QUESTION = ("name", "key", "schedules", "references", "tune_key", "scale_lr")

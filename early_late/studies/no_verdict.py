@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from early_late.errors import UserError
+from early_late.base.errors import UserError
 from early_late.studies.statistics import Difference
 from early_late.studies.trials import Setting, Trials
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from early_late.base.errors import UserError, first_line
 from early_late.config.schema import SHARE_KEYS
 from early_late.config.study_keys import StudyConfig
-from early_late.errors import UserError, first_line
-from early_late.runs.identity import digest, without
+from early_late.store.identity import digest, without
 from early_late.studies.arms import Arm, Recipe, Settings, notes_on_files
 
 MAX_VALUES = 200

@@ -10,6 +10,7 @@ import numpy as np
 from early_late.studies.statistics import Difference, difference_over_examples
 from early_late.tasks.metric import Metric
 
+SEED_GAP = 1000  # between the seeds that choose and those that confirm, which must not share any
 Split = Literal["validation", "test"]
 
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from early_late.console import wrapped, wrapped_command
-from early_late.files import as_json
-from early_late.report.outputs import Outputs
-from early_late.runs.folder import FORMAT_VERSION
+from early_late.base.console import wrapped, wrapped_command
+from early_late.base.files import as_json
+from early_late.store.folder import FORMAT_VERSION
+from early_late.store.outputs import Outputs
 from early_late.studies.diagnosis import Findings
 from early_late.studies.sentences import Wording
 from early_late.studies.statistics import Difference

@@ -8,12 +8,12 @@ from itertools import islice
 import numpy as np
 from torch import Tensor
 
+from early_late.base.randomness import Stream, derive, generator
 from early_late.config.schema import AugmentConfig
 from early_late.data.load import Data
 from early_late.data.splits import Batches, Inputs, Request, Split
-from early_late.randomness import Stream, derive, generator
-from early_late.runs.spec import RunSpec
 from early_late.training.ranks import Ranks
+from early_late.training.spec import RunSpec
 
 # The examples of one update, as `accumulation_steps` pieces of (inputs, targets).
 Batch = Iterable[tuple[Inputs, Tensor]]

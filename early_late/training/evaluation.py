@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from early_late.base.randomness import Stream, derive, generator, seed_all
 from early_late.data.splits import Split
 from early_late.dropout.sites import nothing_dropped
-from early_late.randomness import Stream, derive, generator, seed_all
-from early_late.runs.history import Evaluation, Scores
 from early_late.training.batches import Loader
+from early_late.training.history import Evaluation, Scores
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from early_late.config.parts import bind_part
 from early_late.config.schema import OptimizerConfig
-from early_late.parts import bind_part
 from early_late.training.parameter_groups import parameter_groups
 
 

@@ -1,4 +1,4 @@
-"""Which parameters train, which of them decay, and at what share of the learning rate."""
+"""Which parameters decay, and at what share of the learning rate."""
 
 import re
 from collections import defaultdict
@@ -6,9 +6,6 @@ from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
-
-from early_late.dropout.sites import name_matches
-from early_late.errors import UserError
 
 EMBEDDINGS = ("pos_embed", "cls_token", "class_token", "relative_position_bias_table")
 
@@ -31,28 +28,6 @@ def parameter_groups(model: nn.Module, layer_decay: float) -> list[dict[str, Any
 def is_decayed(name: str, parameter: Tensor) -> bool:
     """All but 1-D parameters, position embeddings and tables, and the class token."""
     return parameter.ndim > 1 and not any(word in name for word in EMBEDDINGS)
-
-
-def freeze(model: nn.Module, patterns: list[str]) -> None:
-    """Patterns are the names of parameters or of layers, with wildcards."""
-    for pattern in patterns:
-        names = [name for name, _ in model.named_parameters()]
-        matched = [name for name in names if name_matches(name, [pattern])]
-        if not matched:
-            layers = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
-            raise UserError(f"optimizer.freeze: {pattern!r} matches no layer. There are {layers}.")
-        for name in matched:
-            model.get_parameter(name).requires_grad_(False)
-    if not patterns:
-        return
-    for layer in model.modules():
-        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine
-        if is_batch_norm and not any(parameter.requires_grad for parameter in layer.parameters()):
-            layer.register_forward_pre_hook(_keep_statistics)
-
-
-def _keep_statistics(batch_norm: nn.Module, inputs: Any) -> None:
-    batch_norm.training = False
 
 
 def _lr_scales(names: list[str], layer_decay: float) -> dict[str, float]:

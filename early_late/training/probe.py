@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from early_late.base.randomness import Stream, derive, generator, seed_all
 from early_late.data.splits import Inputs
 from early_late.dropout.sites import Site, nothing_dropped
-from early_late.gradient_statistics import Reference, Sample, compare, cosine
-from early_late.gradients import SAMPLE_PARTS, mean_gradient, undisturbed
+from early_late.gradients.measure import SAMPLE_PARTS, mean_gradient, undisturbed
+from early_late.gradients.statistics import Reference, Sample, compare, cosine
 from early_late.models.state import copied
-from early_late.randomness import Stream, derive, generator, seed_all
-from early_late.runs.folder import Row
-from early_late.runs.probe_size import MAX_SAMPLE_GROWTH, sample_batches
-from early_late.runs.spec import RunSpec
+from early_late.store.folder import Row
 from early_late.training.batches import Loader
+from early_late.training.probe_size import MAX_SAMPLE_GROWTH, sample_batches
+from early_late.training.spec import RunSpec
 
 REFERENCE, MINI_BATCHES, MASKS = range(3)  # each has a random stream of its own
 Piece = tuple[Inputs, Tensor]

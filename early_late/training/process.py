@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from early_late.allocator import keep_freed_memory
+from early_late.base.allocator import keep_freed_memory
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from early_late.errors import UserError
+from early_late.base.errors import UserError
 
 
 def pick_device(name: str, slot: int = 0) -> torch.device:

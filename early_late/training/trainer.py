@@ -3,31 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from early_late.accelerators.wrappers import for_prediction, for_training, syncing_gradients
+from early_late.base.randomness import Stream, derive, seed_all
 from early_late.data.splits import Inputs
 from early_late.models.setup import set_up_model
-from early_late.randomness import Stream, derive, seed_all
-from early_late.runs.history import History
-from early_late.runs.spec import RunSpec
 from early_late.training.batches import Batch, Loader
 from early_late.training.ema import WeightEMA
 from early_late.training.evaluation import evaluate
+from early_late.training.history import History
 from early_late.training.optimizer import build_optimizer, set_learning_rate
 from early_late.training.probe import Probe
+from early_late.training.spec import RunSpec
+from early_late.training.wrappers import for_prediction, for_training, syncing_gradients
 
-if TYPE_CHECKING:
-    from early_late.accelerators.mlp_stack import MLPStack
 
+def train(trainer: "Trainer", after_step: Callable[[], None]) -> None:
+    """Train to the end. `after_step` logs, saves and answers signals: see launch/runner.py.
 
-def train(trainer: "Trainer | MLPStack", after_step: Callable[[], None]) -> None:
-    """`after_step` logs, saves checkpoints and answers signals: see runner.py.
-
-    An MLPStack is a faster stand-in for the Trainers of small MLPs. Any edit to this file turns it
+    For small MLPs, fast/ has a stand-in for the Trainer. Any edit to this file's code turns it
     off, so you can read on as if it were not there.
     """
     with closing(trainer.loader.training_batches(start=trainer.step)) as batches:

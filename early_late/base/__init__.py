@@ -1,0 +1,1 @@
+"""Errors, files, the console and randomness, for every other folder."""

@@ -1,0 +1,167 @@
+"""The command line. torch is imported only once a command needs it, so --help is quick."""
+
+import argparse
+import gc
+import os
+import signal
+import sys
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+
+from early_late.base.errors import Stopped, UserError
+from early_late.base.files import outlasting_its_reader
+from early_late.cli.help import PAGES, help_for
+from early_late.config.compose import Composer
+from early_late.config.overrides import quote_text
+from early_late.store.migrations.records import upgrade_config
+
+
+def main() -> NoReturn:
+    # Files are written atomically, so until training takes over the signals, dying is safe.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # torch's idle threads would otherwise spin for milliseconds, on cores that other runs need.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    gc.set_threshold(100_000)  # importing torch sets off a great many needless collections
+    sys.stdout, sys.stderr = outlasting_its_reader(sys.stdout), outlasting_its_reader(sys.stderr)
+    code = run(sys.argv[1:])
+    gc.freeze()  # skips the slow collection at exit
+    sys.exit(code)
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except Stopped as stopped:
+        _complain("Stopped, and saved. Run the same command to carry on.")
+        return 128 + (stopped.args[0] or signal.SIGTERM)
+    except UserError as error:
+        _complain(f"Error: {error}")
+    except OSError as error:
+        _complain(f"Error: {error}. Fix that, and run the same command again.")
+    return 1
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """Hydra's own flags, which here may stand anywhere among the overrides."""
+
+    def refuse(message: str) -> NoReturn:
+        raise UserError(f"{message}. Settings are written key=value; see early-late --help.")
+
+    parser: Any = get_args_parser()
+    parser.error = refuse
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.experimental_rerun:
+        refuse("To run a run again, give its folder as --config-dir")
+    return flags
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if "--version" in arguments:  # the parser would print Hydra's
+        print(f"early-late {version('early-late')}")
+        return 0
+    flags = _parse(arguments)
+    # The shell's completion calls us without a command.
+    all_words = ["train", *flags.overrides] if flags.shell_completion else flags.overrides
+    command, *words = all_words or [""]
+    if flags.help or not arguments:
+        print(help_for(command), end="")
+        return 0
+    if command not in PAGES:
+        raise UserError(f"Start with a command, not {command!r}: {', '.join(PAGES)}.")
+    if flags.multirun and command != "train":
+        raise UserError(f"-m goes with train only. Remove it from {command}.")
+    if command in ("report", "evaluate", "prune"):
+        return _on_folders(command, words, flags)
+    return _on_config(command, words, flags)
+
+
+def _composer(overrides: list[str], flags: argparse.Namespace) -> Composer:
+    folder = flags.config_dir or flags.config_path
+    return Composer(overrides, Path(folder) if folder else None, flags.config_name, upgrade_config)
+
+
+def _on_config(command: str, words: list[str], flags: argparse.Namespace) -> int:
+    composer = _composer([quote_text(word, flags.multirun) for word in words], flags)
+    if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
+        return _ask_hydra(composer, flags)
+    for group, owner in (("study", "sweep"), ("diagnose", "diagnose")):
+        for key in composer.typed_keys:
+            if key.partition(".")[0] == group and command != owner:
+                raise UserError(f"{key} has no effect on {command}. Use early-late {owner}.")
+    if flags.multirun or (command == "train" and composer.raw.hydra.mode == RunMode.MULTIRUN):
+        from early_late.cli.multirun import multirun
+
+        return multirun(composer)
+    config = composer.config()  # before the imports, so that a typo is refused at once
+    if command == "sweep":
+        from early_late.cli.sweep import sweep
+
+        return sweep(composer, config)
+    if command == "diagnose":
+        from early_late.cli.diagnose import diagnose
+
+        return diagnose(composer, config, words)
+    from early_late.cli.train import train
+
+    return train(composer, config)
+
+
+def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> int:
+    """Hydra answers the flags that only describe the config."""
+    if not flags.shell_completion:
+        _ = composer.raw  # for our shorter error messages
+    passed = []
+    for name in ("cfg", "package", "info", "resolve", "hydra_help", "shell_completion"):
+        if value := getattr(flags, name):
+            passed += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+    with composer.hydra_arguments() as (folder, name, overrides):
+        sys.argv[1:] = [*overrides, *passed]
+        hydra.main(str(folder), name, version_base="1.3")(lambda config: None)()
+    return 0
+
+
+def _on_folders(command: str, words: list[str], flags: argparse.Namespace) -> int:
+    # Run folders may have an equals sign in their names.
+    paths = [Path(w).expanduser() for w in words if "=" not in w or Path(w).expanduser().exists()]
+    settings = dict(w.split("=", 1) for w in words if Path(w).expanduser() not in paths)
+    if not paths or (command == "evaluate" and len(paths) > 1):
+        wanted = (
+            "one run's folder or file of weights" if command == "evaluate" else "one folder or more"
+        )
+        raise UserError(f"{command} takes {wanted}, as in early-late {command} outputs/NAME.")
+    output_dir = settings.pop("output_dir", None) if command != "evaluate" else None
+    if command == "report":
+        from early_late.cli.report import report
+
+        ignore = settings.pop("ignore_code_changes", "false").lower()
+        if settings or ignore not in ("true", "false"):
+            raise UserError("report takes folders, output_dir=DIR and ignore_code_changes=true.")
+        return report(paths, output_dir, ignore == "true")
+    draws = settings.pop("draws", "30") if command == "prune" else "0"
+    if not draws.isdecimal():
+        raise UserError(f"draws must be a whole number, not {draws!r}.")
+    overrides = [quote_text(f"{key}={value}") for key, value in settings.items()]
+    if command == "evaluate":
+        from early_late.cli.evaluate import evaluate, evaluate_file
+
+        if paths[0].is_file():
+            return evaluate_file(paths[0], _composer(overrides, flags))
+        if not paths[0].exists():
+            raise UserError(f"{paths[0]} does not exist. Name a run's folder or a file of weights.")
+        return evaluate(paths[0], overrides)
+    from early_late.cli.prune import prune
+
+    return prune(paths, overrides, output_dir, int(draws))
+
+
+def _complain(message: str) -> None:
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        traceback.print_exc()
+    print(message, file=sys.stderr)

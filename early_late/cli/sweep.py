@@ -1,0 +1,85 @@
+"""`early-late sweep`: tune where the study asks for it, train every arm, and report."""
+
+from dataclasses import asdict, replace
+
+from early_late.base.console import say, show_notes
+from early_late.cli.recipe import CommandRecipe
+from early_late.config.compose import Composer
+from early_late.config.schema import CommandConfig
+from early_late.launch.disk import check_disk
+from early_late.launch.estimate import show_dry_run
+from early_late.store.identity import arm_key
+from early_late.studies.arms import Arm
+from early_late.studies.choosing import Study
+from early_late.studies.folder import StudyFolder
+from early_late.studies.plan import plan_study
+from early_late.studies.trials import SEED_GAP
+
+
+def sweep(composer: Composer, config: CommandConfig) -> int:
+    if config.study.experiment and not _names_a_recipe(composer):
+        experiment = f"experiment={config.study.experiment}"
+        say(f"No recipe is named, so this study uses {experiment}.")
+        composer = replace(composer, overrides=[*composer.overrides, experiment])
+        config = composer.config()
+    recipe, options = CommandRecipe(composer, config), config.study
+    plan = plan_study(recipe)
+    recipe.schedule_options.refuse_unknown()
+    seeds = range(config.seed, config.seed + options.seeds)
+    tuning_seeds = range(config.seed + SEED_GAP, config.seed + SEED_GAP + options.tune_seeds)
+    folder = StudyFolder.of(recipe, asdict(options))
+    study = Study(folder, recipe.train, options.metric == "best", _probed_seeds(config, seeds))
+
+    tuning = study.tuning_runs([arm for arms in plan.candidates for arm in arms], tuning_seeds)
+    stand_ins = study.final_runs(plan.stand_ins, seeds)
+    show_notes([*stand_ins[-1].notes, *plan.notes, *folder.notes])
+    if config.dry_run:
+        if tuning:
+            say(
+                f"The final runs take the best {options.tune_key}; here the first stands in for it."
+            )
+        show_dry_run([tuning, stand_ins], recipe.launcher)
+        return 0
+
+    check_disk([tuning, stand_ins], recipe.launcher)
+    with recipe.working_in(folder):
+        arms, picks = list(plan.arms), []
+        if tuning:
+            study.tune(tuning, "Tuning on validation data")
+        for candidates in plan.candidates:
+            if best := study.best(candidates, tuning_seeds):
+                arms.append(best)
+                picks.append(_describe_pick(study, best, candidates, tuning_seeds, seeds))
+            else:
+                schedule = candidates[0].settings["schedule"]
+                say(f"Left out: with schedule={schedule}, every candidate diverged on some seed.")
+        study.confirm(arms, seeds, picks, "Training")
+
+        # Imported late, so that training need not wait for pandas and matplotlib.
+        from early_late.report.collect import collect
+        from early_late.report.write import show_report_location, write_report
+
+        failed = write_report(collect([folder.path]), folder.path)
+    show_report_location(folder.path)
+    return 1 if failed else 0
+
+
+def _names_a_recipe(composer: Composer) -> bool:
+    keys = {"model", "dataset", "experiment", "model._target_", "dataset._target_"}
+    return bool(composer.typed_keys & keys or composer.config_name or composer.config_dir)
+
+
+def _probed_seeds(config: CommandConfig, seeds: range) -> range:
+    if config.gde.enabled or config.study.probe_points:
+        return seeds
+    return seeds[:1] if config.gde.enabled is None else range(0)
+
+
+def _describe_pick(
+    study: Study, best: Arm, candidates: list[Arm], tuning_seeds: range, seeds: range
+) -> dict:
+    key = study.folder.study["tune_key"]
+    scores = [[arm.settings[key], study.validation_score(arm, tuning_seeds)] for arm in candidates]
+    [run] = study.final_runs([best], seeds[:1])
+    stored = run.folder.description().get("identity", run.identity)  # it may be of other code
+    return {"arm": arm_key(stored), "value": best.settings[key], "validation": scores}

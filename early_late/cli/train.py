@@ -1,0 +1,110 @@
+"""`early-late train`: one run, in this process."""
+
+import math
+from functools import partial
+
+from early_late.base.console import (
+    console,
+    progress_bar,
+    say,
+    show_location,
+    show_notes,
+)
+from early_late.base.errors import Stopped, UserError, first_line
+from early_late.base.files import output_path
+from early_late.config.compose import Composer, output_dir_of
+from early_late.config.schema import CommandConfig
+from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
+from early_late.launch.estimate import show_dry_run
+from early_late.launch.launcher import Launcher
+from early_late.launch.placing import claim, place, refuse_unnamed_reuse
+from early_late.launch.runner import train_runs
+from early_late.launch.signals import StopRequest
+from early_late.store.folder import RunFolder
+from early_late.training.prepare import prepare
+from early_late.training.ranks import Ranks, join_ranks
+from early_late.training.screen import epoch_line, show_metrics
+from early_late.training.spec import RunSpec
+from early_late.training.trainer import Trainer
+
+MAX_EPOCH_LINES = 50  # on screen; train.log has them all
+
+
+def train(composer: Composer, config: CommandConfig) -> int:
+    if "hydra/launcher" in composer.typed_keys:
+        raise UserError("A launcher runs only a multirun. Add -m.")
+    with join_ranks(config.device) as ranks:  # more than one only under torchrun
+        is_first = ranks.rank == 0  # it alone prints and writes
+        console.quiet = not is_first
+        config.output_dir = output_dir_of(composer.raw, "run")
+        run = prepare(config, composer.typed_keys)
+        run.overrides = composer.overrides
+        _check_shares(run, ranks)
+        callbacks = callbacks_of(composer.raw) if is_first else None
+        if config.output_dir:
+            run.folder = RunFolder(output_path(config.output_dir))
+        else:
+            place([run], output_path(None))
+            if is_first:
+                refuse_unnamed_reuse(run, run.folder.path)
+        if is_first:
+            run.folder.check_free_for(run.identity, run.ignores_code_changes)
+            if not config.dry_run:
+                claim(run)
+        show_notes(run.notes)
+        if config.dry_run:
+            show_dry_run([[run]], Launcher("Basic", {}, 1))
+            return 0
+        with around_command(callbacks, run.folder.path, "run"):
+            if ranks.from_first(run.folder.is_final()):
+                say("This run is done already.")
+            else:
+                run_as_job(callbacks, run, partial(_train_here, run, ranks))
+    return _show_result(run) if is_first else 0
+
+
+def _show_result(run: RunSpec) -> int:
+    summary = run.folder.summary()
+    if summary["status"] == "diverged":
+        say(f"The run diverged: no finite loss at step {summary['step']}. Lower optimizer.lr.")
+    else:
+        show_metrics(summary, run)
+    show_location(run.folder.path)
+    return 0 if summary["status"] == "finished" else 1
+
+
+def _check_shares(run: RunSpec, ranks: Ranks) -> None:
+    smallest = min(run.piece_size, len(run.data.held_out))
+    if smallest < ranks.size:
+        raise UserError(
+            f"{ranks.size} processes cannot share {smallest} examples. batch_size is the global "
+            "batch: raise it, or use fewer processes or accumulation_steps."
+        )
+
+
+def _train_here(run: RunSpec, ranks: Ranks) -> None:
+    with StopRequest() as stop, progress_bar() as bar:
+        task = bar.add_task("Training", total=run.total_steps)
+        stride = math.ceil(run.epochs / (run.config.eval_every or 1) / MAX_EPOCH_LINES)
+        shown: int | None = None
+
+        def show_progress(trainer: Trainer) -> None:
+            nonlocal shown
+            step, rows = trainer.step, trainer.history.epochs
+            if shown is None:
+                bar.reset(task, completed=step)
+                if step:
+                    say(f"Resuming at step {step:,} of {run.total_steps:,}.")
+            elif len(rows) > shown and (len(rows) % stride == 0 or step == run.total_steps):
+                say(epoch_line(rows[-1], run))
+            shown = len(rows)
+            bar.update(task, completed=step)
+
+        try:
+            train_runs([run], ranks, stop, show_progress)
+        except (Stopped, UserError):
+            raise
+        except Exception as error:
+            raise UserError(
+                f"The run failed: {first_line(error)}\nSee {run.folder.log}."
+            ) from error

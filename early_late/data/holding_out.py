@@ -1,0 +1,153 @@
+"""Holding examples out, so that nothing in them was seen in training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from early_late.base.errors import UserError
+from early_late.base.randomness import Stream, generator
+from early_late.data.copies import neighbours_are_alike
+from early_late.data.splits import Source, Split
+
+METHODS = ("random", "ordered", "group")
+ALIKE = "Neighbouring examples are far more alike than others, so a random split may leak"
+CHOOSE_A_SPLIT = (
+    "dataset.split=ordered for a series in time, dataset.split=group for several examples of one "
+    "subject (in a table, with dataset.group=COLUMN), or dataset.split=random if they are only "
+    "sorted"
+)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The dataset's keys of these names."""
+
+    split: str | None
+    test_fraction: float
+    split_seed: int
+    evaluate_on: str
+    allow_copies: bool
+
+    def __post_init__(self) -> None:
+        if self.split not in (None, *METHODS):
+            raise UserError(f"dataset.split must be one of {', '.join(METHODS)}, not {self.split}.")
+
+    def is_ambiguous_for(self, splits: Mapping[str, Split]) -> bool:
+        """Whether we would split at random, unasked, where that may leak."""
+        has_both = "validation" in splits and "test" in splits
+        we_split = len(splits) == 1 or (self.evaluate_on == "validation" and not has_both)
+        return self.split is None and we_split and neighbours_are_alike(splits["train"])
+
+
+def check_group_key(split: str | None, group: str | None) -> None:
+    if (split == "group") != (group is not None):
+        raise UserError("dataset.split=group and dataset.group=NAME go together. Give both.")
+
+
+def cut_up(values: np.ndarray, splits: Mapping[str, Split]) -> dict[str, np.ndarray]:
+    """Values for the examples of all splits, one after the other, by split."""
+    ends = np.cumsum([len(split) for split in splits.values()])
+    return dict(zip(splits, np.split(values, ends[:-1]), strict=True))
+
+
+def with_copies(splits: Mapping[str, Split], copies: np.ndarray) -> dict[str, Split]:
+    parts = cut_up(copies, splits)
+    return {name: replace(split, copies=parts[name]) for name, split in splits.items()}
+
+
+def source_from(splits: Mapping[str, Split], how: Splitting) -> Source:
+    """From "train", and any of "validation" and "test"."""
+    return Source(splits["train"], splits.get("test"), splits.get("validation"), how)
+
+
+def split_up(source: Source) -> Source:
+    """Hold out a test split where there is none, and keep what training has out of the others."""
+    splits, how, notes = source.splits, source.splitting, source.notes
+    if how is None:
+        return source
+    if how.is_ambiguous_for(splits):
+        raise UserError(f"{ALIKE}.\nAdd {CHOOSE_A_SPLIT}.")
+    if how.split == "group" and splits["train"].groups is None:
+        raise UserError("This dataset names no groups. Give it a test split of its own instead.")
+    if how.allow_copies:
+        splits = {name: replace(split, copies=None) for name, split in splits.items()}
+    train, ordered = splits["train"], how.split == "ordered"
+    if train.copies is not None and (repeats := len(train) - len(np.unique(train.copies))):
+        notes.append(f"{repeats:,} examples are copies of others. No copy is on both sides.")
+    if len(splits) == 1:
+        size = max(1, int(len(train) * how.test_fraction + 1e-9))
+        train, test = hold_out(train, size, how.split_seed, ordered)
+        held_out = {"test": test}
+    else:
+        held_out = {name: splits[name] for name in ("validation", "test") if name in splits}
+        if not ordered:  # so that dataset.train_size takes from every class
+            train = train.subset(generator(how.split_seed, Stream.SPLIT).permutation(len(train)))
+    seen = [train]
+    for name, split in held_out.items():
+        held_out[name] = without_leaks(split, name, seen, notes)
+        seen.append(split)
+    if "test" not in held_out:  # as in ImageNet, where val plays the part of the test split
+        held_out = {"test": held_out["validation"]}
+    return replace(
+        source, train=train, test=held_out["test"], validation=held_out.get("validation")
+    )
+
+
+def hold_out(examples: Split, size: int, seed: int, ordered: bool) -> tuple[Split, Split]:
+    """The examples to keep, and about `size` others. Groups and copies go as a whole."""
+    units = examples.copies if examples.groups is None else examples.groups
+    if ordered:
+        kept, held = np.split(np.arange(len(examples)), [len(examples) - size])
+    elif units is None or len(np.unique(units)) == len(units):
+        kept, held = stratified(examples.strata(), size, seed)
+    else:
+        firsts = np.sort(np.unique(units, return_index=True)[1])
+        if len(firsts) < 2:
+            raise UserError("All examples are copies or of one group, so none can be held out.")
+        wanted = min(max(1, round(size * len(firsts) / len(examples))), len(firsts) - 1)
+        _, chosen = stratified(examples.strata()[firsts], wanted, seed)
+        is_held = np.isin(units, units[firsts[chosen]])
+        kept = generator(seed, Stream.SPLIT).permutation(np.flatnonzero(~is_held))
+        held = np.flatnonzero(is_held)
+    return examples.subset(kept), examples.subset(held)
+
+
+def stratified(labels: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffled indices to keep, and `size` to hold out, with every class in proportion."""
+    rng = generator(seed, Stream.SPLIT)
+    order = rng.permutation(len(labels))
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    # Each class is spread evenly over 0..1, so any lower end holds the classes in proportion.
+    position = (np.arange(len(labels)) - starts.repeat(counts) + 0.5) / counts.repeat(counts)
+    position[starts + counts - 1] = np.inf  # training keeps one of every class
+    spread = by_class[np.lexsort((rng.random(len(labels)), position))]
+    return rng.permutation(spread[size:]), np.sort(spread[:size])
+
+
+def leaks(examples: Split, seen: list[Split]) -> np.ndarray:
+    """Which of the examples have a copy, or a member of their group, among those seen."""
+    found = np.zeros(len(examples), bool)
+    for other in seen:
+        for ours, theirs in ((examples.copies, other.copies), (examples.groups, other.groups)):
+            if ours is not None and theirs is not None:
+                found |= np.isin(ours, theirs)
+    return found
+
+
+def without_leaks(examples: Split, name: str, seen: list[Split], notes: list[str]) -> Split:
+    """Adds to `notes` how many were left out."""
+    found = leaks(examples, seen)
+    if not found.any():
+        return examples
+    relation = "a copy" if examples.groups is None else "a copy or their group"
+    place = "training" if len(seen) == 1 else "training or validation"
+    count = f"{found.sum():,} of {len(examples):,} {name} examples have {relation} in {place}"
+    if found.mean() > 0.5:
+        raise UserError(
+            f"{count}, so the result would say nothing about new data.\nHold out other examples. "
+            "If new data repeats old data in the same way, add dataset.allow_copies=true."
+        )
+    notes.append(f"{count}, and are left out.")
+    return examples.subset(np.flatnonzero(~found))

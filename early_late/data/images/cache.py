@@ -1,0 +1,130 @@
+"""The passes over a set's image files before training, whose results are kept on disk."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from early_late.base.errors import UserError
+from early_late.base.files import hash_of_texts, make_folder, replacing
+from early_late.data.copies import keys_of
+from early_late.data.images.decoding import FileSplit, range_of_wide_pixels
+from early_late.data.splits import TensorSplit
+
+MAX_READ_BYTES = 2 << 30  # of a larger set, only a sample is read before training
+
+
+def digests(paths: list[str]) -> tuple[np.ndarray, bool]:
+    """Eight bytes a file, which survive a copy elsewhere; and whether only some files were read."""
+    with _naming_the_file():
+        sizes = [Path(path).stat().st_size for path in paths]
+        stride = 1 + sum(sizes) // MAX_READ_BYTES
+        keys = keys_of(
+            os.fsencode(f"{Path(path).name} {size}") if index % stride else Path(path).read_bytes()
+            for index, (path, size) in enumerate(zip(paths, sizes, strict=True))
+        )
+    return keys, stride > 1
+
+
+def pixel_range(files: FileSplit) -> tuple[float, float] | None:
+    """What becomes black and what white, in images of more than 8 bits. None if there are none."""
+
+    def measure() -> np.ndarray:
+        stride = 1 + _sizes(files).sum() // MAX_READ_BYTES
+        ranges = [range_of_wide_pixels(files.path(i)) for i in range(0, len(files), stride)]
+        wide = np.array([found for found in ranges if found])
+        if not len(wide):
+            return wide
+        low, high = wide.min(), wide.max()
+        if len(wide) < len(ranges) and low >= 0:  # they must match the 8-bit images beside them
+            return np.array([0, next(peak for peak in (1, 255, 65535, high) if high <= peak)])
+        return np.array([low, high if high > low else low + 1])
+
+    found = _cached(files, "range", measure)
+    return (float(found[0]), float(found[1])) if len(found) else None
+
+
+def decoded(files: FileSplit) -> TensorSplit:
+    def decode() -> np.ndarray:
+        images = np.empty((len(files), *files.shape), np.uint8)
+        for index, image in enumerate(_decode_all(files)):
+            images[index] = image
+        return images
+
+    images = _cached(files, "pixels", decode)
+    return TensorSplit(
+        inputs=torch.from_numpy(images),
+        targets=files.targets,
+        classes=files.classes,
+        shape=files.shape,
+        copies=keys_of(image.tobytes() for image in images),
+        groups=files.groups,
+        is_sampled=files.is_sampled,
+    )
+
+
+def checked(files: FileSplit, find_copies: bool) -> FileSplit:
+    """Find unreadable images and copies, by decoding every file where that is affordable."""
+    if _sizes(files).sum() <= MAX_READ_BYTES:
+        copies = _cached(files, "keys", lambda: keys_of(i.tobytes() for i in _decode_all(files)))
+    elif find_copies:
+        copies = _cached(files, "file-keys", lambda: _equal_files(files))
+    else:
+        return files
+    return replace(files, copies=copies)
+
+
+def _equal_files(files: FileSplit) -> np.ndarray:
+    """A file is opened only if another has its size, and read whole only if it begins alike."""
+    keys = _sizes(files).astype(np.uint64)
+
+    def start_of(index: int, length: int) -> bytes:
+        with _naming_the_file(), files.path(index).open("rb") as file:
+            return keys[index].tobytes() + file.read(length)
+
+    for length in (4096, -1):
+        _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        shared = np.flatnonzero(counts[which] > 1)
+        keys[shared] = keys_of(start_of(index, length) for index in shared.tolist())
+    return keys
+
+
+def _cached(files: FileSplit, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    config = files.config
+    folder = Path(config.cache).expanduser() / "folders"
+    make_folder(folder, "dataset.cache")
+    code = hash_of_texts([Path(__file__), Path(__file__).with_name("decoding.py")])[:8]
+    settings = f"{config.image_size}-{config.channels}-{config.crop_fraction}-{code}"
+    # The fingerprint may have skipped an edited file; its time of change gives it away.
+    changed = sum(stat.st_mtime_ns for stat in map(os.stat, files.paths)) % 10**15
+    path = folder / f"{files.fingerprint()[:32]}-{settings}-{changed}-{name}.npy"
+    with suppress(OSError, ValueError, EOFError):  # it is missing, or cut off
+        return np.load(path)
+    result = compute()
+    with replacing(path) as file:
+        np.save(file, result)
+    return result
+
+
+def _sizes(files: FileSplit) -> np.ndarray:
+    return np.array([stat.st_size for stat in map(os.stat, files.paths)])
+
+
+def _decode_all(files: FileSplit) -> Iterator[np.ndarray]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(files), 256):  # map() would queue every image at once
+            images = pool.map(files.plain, range(start, min(start + 256, len(files))))
+            yield from (image.numpy() for image in images)
+
+
+@contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read the image {error.filename}: {error.strerror}.") from error

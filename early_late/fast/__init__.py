@@ -1,0 +1,1 @@
+"""Quicker ways to train on a CPU. Everything works without this folder."""

@@ -1,0 +1,195 @@
+"""Which of kernels.py a model gets on a CPU, with how many threads, and how it is evaluated.
+
+All of it follows from one trial step, with seed 0 and without dropout, and never from a clock. So
+every arm, every seed and every resume gets the same answer, and rounds the same.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from early_late.base.randomness import seeded
+from early_late.config.schema import ScheduleConfig
+from early_late.data.images.decoding import FileSplit
+from early_late.dropout.sites import find_sites
+from early_late.fast import kernels
+from early_late.models.setup import model_of
+from early_late.store.identity import TREATMENT, digest, without
+from early_late.tasks.task import tensor_of
+from early_late.training.batches import Loader
+from early_late.training.process import using_threads
+from early_late.training.wrappers import for_prediction
+
+# A step's work is judged by the tensors that it keeps for its backward pass, counted in values.
+VALUES_PER_THREAD = 2_000_000  # with less to do, another thread only waits
+MIN_MEAN_VALUES_FOR_ONEDNN = 16_384  # it takes 10 µs to start a product
+VALUES_PER_EVALUATION = 4_000_000  # more would fall out of the cache
+MAX_EVALUATION_SIZE = 2048
+MIN_CONVOLUTIONS_FOR_CHANNELS_LAST = 3  # with fewer, changing the layout costs more than it gains
+
+OUR_FUNCTIONS, ONEDNN, CHANNELS_LAST = "our dropout and attention", "oneDNN", "channels last"
+KERNELS = {
+    OUR_FUNCTIONS: lambda model: kernels.our_dropout_and_attention(),
+    ONEDNN: lambda model: kernels.onednn_products(),
+    CHANNELS_LAST: kernels.channels_last,
+}
+# How far outputs and gradient may be off. Products that were rounded to bf16 would be off by 3e-3.
+# With channels last, BatchNorm adds up its statistics in another order.
+TOLERANCES = {OUR_FUNCTIONS: 1e-3, ONEDNN: 1e-3, CHANNELS_LAST: 1e-2}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kernels: tuple[str, ...]
+    max_threads: int | None
+    evaluation_size: int  # examples in one forward pass
+    notes: tuple[str, ...] = ()  # for train.log: what is used, and what failed
+
+
+_tunings: dict[str, Tuning] = {}
+
+
+@contextmanager
+def tuned(model: nn.Module, loader: Loader) -> Iterator[None]:
+    tuning = tuning_of(loader)
+    loader.evaluation_size = tuning.evaluation_size
+    threads = torch.get_num_threads()
+    if tuning.max_threads and not loader.run.config.threads:
+        threads = min(threads, tuning.max_threads)
+    with using_threads(threads), _using(tuning.kernels, model):
+        yield
+
+
+def tuning_of(loader: Loader) -> Tuning:
+    run = loader.run
+    untuned = Tuning((), None, run.piece_size)
+    if loader.ranks.device.type != "cpu":
+        return untuned
+    key = digest([without(run.identity, *TREATMENT, "seed", "gde."), run.piece_size])
+    if key not in _tunings:
+        try:
+            _tunings[key] = _Trial(loader).choose()
+        except Exception as error:  # if the fault is the model's, training will run into it too
+            _tunings[key] = replace(untuned, notes=(f"No quicker kernels: {error!r}",))
+    return loader.ranks.from_first(_tunings[key])
+
+
+@contextmanager
+def _using(names: tuple[str, ...], model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(KERNELS[name](model))
+        yield
+
+
+class _Trial:
+    def __init__(self, loader: Loader) -> None:
+        self.run = loader.run.with_seed(0, probe=False)
+        config = replace(self.run.config, schedule=ScheduleConfig("none"))
+        self.notes: list[str] = []
+        self.is_streamed = isinstance(loader.data.train, FileSplit)
+        self.model = model_of(config, loader.data)
+        self.predict = for_prediction(
+            self.model, config.precision, loader.data, loader.ranks.device
+        )
+        with closing(Loader(self.run, loader.data, loader.ranks).training_batches(0)) as batches:
+            self.inputs, self.targets = next(iter(next(batches)))
+
+    def choose(self) -> Tuning:
+        sizes: list[int] = []
+
+        def note_size(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel())
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
+            expected = self._outputs_and_gradient()
+        chosen: tuple[str, ...] = ()
+        for name in self._promising_kernels(sizes or [1]):
+            if self._matches((*chosen, name), expected, TOLERANCES[name]):
+                chosen += (name,)
+        threads = max(1, math.ceil(sum(sizes) / VALUES_PER_THREAD))
+        evaluation_size = self._evaluation_size(sum(sizes))
+        if chosen:
+            self.notes.append(f"Trains with what matched the plain step: {'; '.join(chosen)}.")
+        return Tuning(
+            kernels=chosen,
+            # Images that are read from disk get a worker for each thread, and need them all.
+            max_threads=None if self.is_streamed else threads,
+            evaluation_size=evaluation_size,
+            notes=tuple(self.notes),
+        )
+
+    def _promising_kernels(self, sizes: list[int]) -> list[str]:
+        if self.run.config.compile or self.run.config.precision != "fp32":
+            return []
+        names = [OUR_FUNCTIONS]
+        if kernels.has_idle_avx512() and fmean(sizes) >= MIN_MEAN_VALUES_FOR_ONEDNN:
+            names.append(ONEDNN)
+        convolutions = [layer for layer in self.model.modules() if isinstance(layer, nn.Conv2d)]
+        if len(convolutions) >= MIN_CONVOLUTIONS_FOR_CHANNELS_LAST:
+            names.append(CHANNELS_LAST)
+        return names
+
+    def _matches(self, names: tuple[str, ...], expected: tuple, tolerance: float) -> bool:
+        try:
+            with _using(names, self.model):
+                actual = self._outputs_and_gradient()
+                self._try_dropping_and_evaluating()
+        except Exception as error:  # such as a view() that needs the usual layout
+            self.notes.append(f"Not used: {names[-1]}, which raised {error!r}")
+            return False
+        return all(is_close(*pair, tolerance) for pair in zip(actual, expected, strict=True))
+
+    def _outputs_and_gradient(self) -> tuple[Tensor, Tensor]:
+        self.predict.train().zero_grad()
+        with seeded(0):
+            outputs = self.predict(tree_map(torch.clone, self.inputs))
+            self.run.task.loss(outputs, self.targets)[0].backward()
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        flat = torch.cat([gradient.to_dense().flatten() for gradient in gradients])
+        return tensor_of(outputs).detach(), flat
+
+    def _try_dropping_and_evaluating(self) -> None:
+        """A model may take other paths there."""
+        sites = find_sites(self.model)
+        try:
+            for site in sites:
+                site.set_rate(0.1)
+            self._first_outputs(2, training=True)
+            self._first_outputs(2, training=False)
+        finally:
+            for site in sites:
+                site.set_rate(0.0)
+
+    def _evaluation_size(self, values_per_piece: int) -> int:
+        """Several of training's pieces at once, unless a prediction depends on its batch."""
+        piece_size = self.run.piece_size
+        pieces = VALUES_PER_EVALUATION // max(1, values_per_piece)
+        pieces = min(pieces, MAX_EVALUATION_SIZE // piece_size)
+        # In a user's Dataset, padding and random transforms depend on the batch too.
+        if pieces < 2 or len(self.targets) < 4 or self.run.config.dataset._target_:
+            return piece_size
+        try:
+            few, more = (self._first_outputs(count, training=False) for count in (2, 4))
+        except Exception as error:  # a model with a fixed batch size
+            self.notes.append(f"Evaluates in training's batches, since others raised {error!r}")
+            return piece_size
+        return pieces * piece_size if is_close(more[:2], few, 1e-4) else piece_size
+
+    @torch.no_grad()
+    def _first_outputs(self, count: int, training: bool) -> Tensor:
+        inputs = tree_map(lambda tensor: tensor[:count].clone(), self.inputs)
+        with seeded(0):
+            return tensor_of(self.predict.train(training)(inputs))
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    same_shape = actual.shape == expected.shape
+    return same_shape and bool((actual - expected).norm() <= tolerance * expected.norm())

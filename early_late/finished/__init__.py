@@ -1,0 +1,1 @@
+"""Finished runs: measuring them again, predicting with them, and pruning them."""

@@ -1,0 +1,74 @@
+"""A finished run, for use from Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from early_late.base.errors import UserError
+from early_late.config.overrides import quote_text
+from early_late.data.raw_inputs import prepare_inputs
+from early_late.data.splits import send
+from early_late.dropout.sites import find_sites, mark_included_rates
+from early_late.finished.reopen import finished_run, reopen
+from early_late.models.build import build_model, call
+from early_late.models.state import sample_outputs
+from early_late.tasks.task import tensor_of
+from early_late.training.checkpoint import restore_model
+
+
+@dataclass
+class TrainedRun:
+    model: nn.Module = field(repr=False)  # on the CPU, in eval mode
+    classes: list[str]  # empty unless the task is classification
+    epochs: pd.DataFrame = field(repr=False)
+    gradients: pd.DataFrame = field(repr=False)
+    _preprocessing: dict[str, Any] = field(repr=False)
+
+    @torch.no_grad()
+    def predict(self, inputs: Any, batch_size: int = 256) -> Tensor:
+        """The model's outputs for raw inputs. Those of a regression are in the target's units."""
+        prepared = prepare_inputs(inputs, self._preprocessing)
+        device, parts = next(self.model.parameters()).device, []
+        for rows in torch.arange(len(tree_leaves(prepared)[0])).split(batch_size):
+            batch = tree_map(lambda tensor, rows=rows: tensor[rows], prepared)
+            parts.append(tensor_of(call(self.model, send(batch, device))).cpu())
+        outputs = torch.cat(parts)
+        mean, std = self._preprocessing["target_mean"], self._preprocessing["target_std"]
+        if mean is None:
+            return outputs
+        return outputs.reshape(len(outputs), *self._preprocessing["target_shape"]) * std + mean
+
+
+def open_trained(path: Path, words: Sequence[str]) -> TrainedRun:
+    overrides = [quote_text(word) for word in words]
+    config, checkpoint = finished_run(path, overrides)
+    preprocessing = checkpoint["preprocessing"]
+    if preprocessing is None:  # then it is fitted to the data again
+        model, loader, _ = reopen(path, ["device=cpu", *overrides])
+        preprocessing = loader.data.preprocessing
+    else:
+        inputs, expected = checkpoint["sample"]
+        facts = preprocessing["facts"] | {"dropout_kind": config.dropout_kind}
+        model = build_model(config.model, facts, config.seed, inputs)
+        changed = UserError(
+            f"The model of {path} no longer computes what it did when it was trained.\n"
+            "Restore its code, or install the versions that summary.json names."
+        )
+        try:
+            restore_model(model, checkpoint)
+        except (RuntimeError, AttributeError, KeyError) as error:
+            raise changed from error
+        mark_included_rates(model, config.dropout.kind, config.dropout.include)
+        for site in find_sites(model):
+            site.set_rate(0.0)
+        # The margin is for the rounding of another device.
+        if not (sample_outputs(model.eval(), inputs) - expected).norm() <= 0.01 * expected.norm():
+            raise changed
+    epochs, gradients = (pd.read_csv(path / name) for name in ("epochs.csv", "gradients.csv"))
+    return TrainedRun(model.eval(), preprocessing["classes"], epochs, gradients, preprocessing)

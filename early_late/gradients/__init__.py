@@ -1,0 +1,1 @@
+"""GDE and the other measures of a model's gradients."""

@@ -1,0 +1,152 @@
+"""Carry runs to their end: lock their folders, pick up their checkpoints, log, and save."""
+
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+from early_late.base.errors import Stopped, UserError, first_line
+from early_late.launch.signals import StopRequest
+from early_late.launch.speed import speed_ups
+from early_late.models.trial import start_of
+from early_late.store.folder import locked
+from early_late.store.identity import START, changed_keys, differences
+from early_late.training.batches import Loader
+from early_late.training.checkpoint import load_checkpoint, restore
+from early_late.training.log import RunLog
+from early_late.training.process import process_settings
+from early_late.training.ranks import Ranks
+from early_late.training.sources import hashes_of
+from early_late.training.spec import RunSpec
+from early_late.training.trainer import Trainer, train
+
+SAVE_BUDGET = 0.01  # the share of the time that checkpoints at the end of epochs may take
+Checkpoint = dict[str, Any]  # empty for a new run
+ShowProgress = Callable[[Trainer], None]  # called at every step
+
+
+def train_runs(
+    runs: list[RunSpec],
+    ranks: Ranks,
+    stop: StopRequest,
+    show_progress: ShowProgress,
+    threads: int | None = None,
+    wait_seconds: float = 3,
+) -> None:
+    """Train one run, or several that may stack. The first failure is raised at the end."""
+
+    def check_stop() -> None:
+        if ranks.any(bool(stop)):
+            raise Stopped(stop.signal_number)
+
+    failures: list[Exception] = []
+    with ExitStack() as locks, process_settings(ranks.device, runs[0].config.threads or threads):
+        if ranks.rank == 0:
+            for run in runs:
+                locks.enter_context(locked(run.folder.path, wait_seconds))
+        by_step = defaultdict(list)  # a kill may have come between the checkpoints of two runs
+        for run in runs:
+            with _noting_failure([run], ranks, failures):
+                checkpoint = ranks.from_first(_resume_point(run) if ranks.rank == 0 else None)
+                if checkpoint is not None:
+                    by_step[checkpoint.get("step", 0)].append((run, checkpoint))
+        for group in by_step.values():
+            with _noting_failure([run for run, _ in group], ranks, failures):
+                first = group[0][0]
+                loader = Loader(first, first.data, ranks, check_stop)
+                size = speed_ups.stack_size(loader, len(group))
+                for start in range(0, len(group), size):
+                    _train(group[start : start + size], loader, show_progress)
+    if failures:
+        raise failures[0]
+
+
+def _train(
+    group: list[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
+) -> None:
+    trainers = [Trainer(run, loader) for run, _ in group]
+    for trainer, (_, checkpoint) in zip(trainers, group, strict=True):
+        if checkpoint:
+            restore(trainer, checkpoint)
+    with speed_ups.accelerated(trainers) as (stepping, notes), ExitStack() as open_logs:
+        writing = trainers if loader.ranks.rank == 0 else []
+        logs = [open_logs.enter_context(closing(RunLog(t, len(trainers)))) for t in writing]
+        for log in logs:
+            log.folder.note(*notes)
+        timer = _CheckpointTimer(loader.run, logs)
+
+        def after_step() -> None:
+            for log in logs:
+                log.update()
+            timer.save_if_due(stepping.step)
+            for trainer in trainers:
+                show_progress(trainer)
+            if stepping.is_running():
+                loader.check_stop()
+
+        try:
+            train(stepping, after_step)
+        except Stopped:
+            for log in logs:
+                log.update()
+                log.save(interrupted=True)
+            raise
+
+
+class _CheckpointTimer:
+    """Saves after an epoch where that is cheap, and otherwise every `checkpoint_minutes`."""
+
+    def __init__(self, run: RunSpec, logs: list[RunLog]) -> None:
+        self.run, self.logs = run, logs
+        self.saved_at = time.monotonic()
+        self.save_seconds = 0.01 * len(logs)  # a guess, until the first save
+
+    def save_if_due(self, step: int) -> None:
+        now = time.monotonic()
+        unsaved = now - self.saved_at
+        cheap = self.run.evaluates_at(step) and self.save_seconds < SAVE_BUDGET * unsaved
+        if cheap or unsaved > 60 * self.run.config.checkpoint_minutes:
+            for log in self.logs:
+                log.save()
+            self.saved_at = time.monotonic()
+            self.save_seconds = self.saved_at - now
+
+
+def _resume_point(run: RunSpec) -> Checkpoint | None:
+    """None for a run that is done."""
+    if run.folder.is_final():
+        return None
+    # A job may have waited days in a queue, and an earlier one may have changed this process.
+    now = hashes_of(run.config, run.data, run.source_files) | {
+        START: start_of(run.config, run.data)
+    }
+    if changed_keys(run.hashes, now):
+        raise UserError(
+            f"Since this run was planned, {differences(run.hashes, now)} changed.\nRun "
+            "the command again. A model must start alike in every process that builds it."
+        )
+    if not run.folder.checkpoint.exists():
+        return {}
+    checkpoint = load_checkpoint(run.folder.checkpoint)
+    if checkpoint.get("identity") != run.folder.identity_hash():
+        raise UserError(f"{run.folder.checkpoint} is another run's. Restore or delete it.")
+    return checkpoint
+
+
+@contextmanager
+def _noting_failure(runs: list[RunSpec], ranks: Ranks, failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        raise
+    except Exception as error:
+        details = "" if isinstance(error, UserError) else traceback.format_exc()
+        for run in runs:
+            with suppress(OSError, UserError):  # the disk may be full
+                if ranks.rank == 0 and not run.folder.is_final():
+                    run.folder.mark_failed(first_line(error), details)
+        if ranks.size > 1:
+            raise  # the other ranks are waiting for this one
+        failures.append(error)

@@ -1,1 +1,0 @@
-"""A run: its spec, identity, folder, checkpoint and logs."""

@@ -1,0 +1,1 @@
+"""What earlier releases stored, in today's terms. No other folder knows of them."""

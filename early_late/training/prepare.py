@@ -1,0 +1,248 @@
+"""From a config to a RunSpec: fill in what depends on the data, and refuse what cannot work."""
+
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+
+from early_late.base.errors import UserError
+from early_late.base.files import output_path
+from early_late.config.finetuning import inputs_of_weights, is_pretrained
+from early_late.config.schema import Config
+from early_late.config.settings import walk
+from early_late.data.load import Data, EarlierSplit, data_of
+from early_late.models.build import label_of
+from early_late.models.checks import check_fit
+from early_late.models.limits import memory_bytes
+from early_late.models.setup import model_of
+from early_late.models.trial import start_of, try_model
+from early_late.store.folder import FORMAT_VERSION, RunFolder
+from early_late.store.identity import START
+from early_late.training import prepare_parts
+from early_late.training.probe_size import describe_probe, fill_in_probe
+from early_late.training.ranks import has_fast_bf16, process_count
+from early_late.training.sources import (
+    LOCAL_WEIGHTS_KEY,
+    hashes_of,
+    local_weights,
+    our_code,
+    source_files,
+)
+from early_late.training.spec import RunSpec
+
+DEFAULT_EPOCHS = 12
+ENOUGH_STEPS = 1000  # what a small set gets when `epochs` is left open
+FINETUNING_EPOCHS, FINETUNING_STEPS, FINETUNING_BATCH = 5, 100, 32
+POINTS_IN_A_CURVE = 4  # the fewest, when `eval_every` is left open
+MAX_STEPS = 100_000_000
+
+
+def prepare(
+    config: Config,
+    typed_keys: Collection[str] = (),
+    gpu_on_cluster: bool | None = None,
+    for_training: bool = True,
+) -> RunSpec:
+    """Defaults are adjusted to fit the data. A value from the command line is refused instead.
+
+    `gpu_on_cluster` is None for a run on this machine, whose devices we can see. A model that
+    will only be evaluated need not pass the trial.
+    """
+    our_code()  # hashed now, in case a file is saved while the data loads
+    output_dir = getattr(config, "output_dir", None)
+    earlier_split = (
+        _earlier_split(config, RunFolder(output_path(output_dir))) if output_dir else None
+    )
+    ignores_code_changes = getattr(config, "ignore_code_changes", False)
+    # Without the keys that steer a command.
+    config = copy.deepcopy(
+        Config(**{key.name: getattr(config, key.name) for key in fields(Config)})
+    )
+    _make_paths_absolute(config)
+    if config.gde.enabled is None:
+        config.gde.enabled = True
+    if config.precision == "auto":
+        config.precision = _automatic_precision(config, gpu_on_cluster)
+    unused_keys = prepare_parts.unused_keys(config)
+
+    data = data_of(config, earlier_split)
+    _check_augmentation(config, data)
+    batch_size = config.batch_size = _batch_size(config, data, "batch_size" in typed_keys)
+    config.accumulation_steps = _pieces(config, data, batch_size)
+    steps_per_epoch = len(data.train) // batch_size  # the last short batch is dropped
+    epochs = config.epochs = _epochs(config, data, steps_per_epoch)
+    if config.eval_every is None:
+        config.eval_every = min(1.0, epochs / POINTS_IN_A_CURVE)
+    config.warmup_epochs = _warmup_epochs(config, epochs)
+    rate_at = prepare_parts.schedule(config, epochs, steps_per_epoch)
+    task, metrics = prepare_parts.task(config, data)
+    if for_training:
+        model, model_notes = try_model(config, data, task)
+    else:
+        model = model_of(config, data)
+        model_notes = [check_fit(config, data, task, model)]
+    prepare_parts.fill_in_optimizer(config, model, data)
+    prepare_parts.check_optimizer(config, model)
+    fill_in_probe(config, data, model)
+
+    notes = [*data.notes, _describe(config, data, steps_per_epoch), *model_notes]
+    if config.gde.enabled:
+        notes.append(describe_probe(config, data))
+    if config.ema_decay:
+        notes.append(_describe_ema(config.ema_decay, epochs * steps_per_epoch))
+    if is_pretrained(config.model):
+        notes.append(_describe_finetuning(config, data))
+    files = source_files(config, model)
+    return RunSpec(
+        config=config,
+        label=label_of(config.model),
+        task=task,
+        metrics=metrics,
+        epochs=epochs,
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        rate_at=rate_at,
+        unused_keys=unused_keys,
+        source_files=files,
+        hashes=hashes_of(config, data, files) | {START: start_of(config, data)},
+        trivial=prepare_parts.trivial_predictor(task, metrics, data),
+        parameter_count=sum(parameter.numel() for parameter in model.parameters()),
+        notes=notes,
+        earlier_split=earlier_split,
+        ignores_code_changes=ignores_code_changes,
+    )
+
+
+def _make_paths_absolute(config: Config) -> None:
+    def absolute(path: str | None) -> str | None:
+        if not path or path.startswith("package:"):
+            return path
+        return str(Path(path).expanduser().absolute())
+
+    for _, entry, section in walk(config):
+        if entry.metadata.get("text") == "path" and entry.metadata["argument"]:
+            setattr(section, entry.name, absolute(getattr(section, entry.name)))
+    config.model["checkpoint"] = absolute(config.model.get("checkpoint"))
+    if folder := local_weights(config):
+        config.model[LOCAL_WEIGHTS_KEY] = str(folder.absolute())
+
+
+def _earlier_split(config: Config, folder: RunFolder) -> EarlierSplit | None:
+    if folder.split.exists():
+        return EarlierSplit(folder.split)
+    if folder.description().get("format_version", FORMAT_VERSION) == FORMAT_VERSION:
+        return None
+    from early_late.store.migrations import first_release_data  # it needs pandas, a slow import
+
+    return first_release_data.earlier_split(config.dataset, folder.description())
+
+
+def _automatic_precision(config: Config, gpu_on_cluster: bool | None) -> str:
+    """No dropout setting has a say in this, so that arms compare."""
+    if config.model["_target_"] == "early_late.models.small.MLP":
+        return "fp32"  # it is too small to gain from bf16, and stacks need fp32
+    bf16 = has_fast_bf16(config.device) if gpu_on_cluster is None else gpu_on_cluster
+    return "bf16" if bf16 else "fp32"
+
+
+def _check_augmentation(config: Config, data: Data) -> None:
+    dataset, differs = config.dataset, config.augment.crop or config.augment.randaugment
+    if dataset.paper_augmentation and dataset.stream is False and differs:
+        raise UserError(
+            "The paper's augmentation works on the files. Remove dataset.stream=false, or add "
+            "dataset.paper_augmentation=false."
+        )
+    allowed = ["paper_randaugment"]  # alone, it does nothing
+    if data.source.task == "classification" and not config.dataset._target_:
+        allowed += ["mixup", "cutmix"] if data.train.holds_pixels else ["mixup"]
+    if data.train.holds_pixels and data.targets[0].ndim <= 2:  # a field would have to move along
+        allowed += ["crop", "flip", "randaugment", "erase"]
+    if refused := [
+        key for key, value in vars(config.augment).items() if value and key not in allowed
+    ]:
+        raise UserError(
+            f"augment.{refused[0]} does not suit this data and task. Remove it; a Dataset of your "
+            "own can apply any transform."
+        )
+
+
+def _batch_size(config: Config, data: Data, typed: bool) -> int:
+    examples = len(data.train)
+    largest = FINETUNING_BATCH if is_pretrained(config.model) else 256
+    size = config.batch_size or min(largest, max(16, examples // 8))
+    if size > examples and typed and config.batch_size:
+        raise UserError(f"batch_size={size} is more than the {examples:,} training examples.")
+    return min(size, examples)
+
+
+def _pieces(config: Config, data: Data, batch_size: int) -> int:
+    pieces = config.accumulation_steps
+    if config.max_piece_size:
+        pieces = math.ceil(batch_size / (config.max_piece_size * process_count()))
+    if pieces > batch_size:
+        raise UserError(f"accumulation_steps must be at most the batch size, {batch_size}.")
+    at_once = batch_size // pieces // process_count()
+    needed = 4 * at_once * math.prod(data.train.shape)
+    if needed > memory_bytes():
+        raise UserError(
+            f"The inputs of one batch take {needed / 1e9:,.0f} GB, more than this machine has. "
+            "Lower dataset.image_size or batch_size, or raise accumulation_steps."
+        )
+    return pieces
+
+
+def _epochs(config: Config, data: Data, steps_per_epoch: int) -> int:
+    fewest, steps = DEFAULT_EPOCHS, ENOUGH_STEPS
+    if is_pretrained(config.model):
+        fewest, steps = FINETUNING_EPOCHS, FINETUNING_STEPS
+    if data.source.task == "language":
+        fewest = 1
+    epochs = config.epochs or max(fewest, math.ceil(steps / steps_per_epoch))
+    if epochs * steps_per_epoch > MAX_STEPS:
+        raise UserError(f"epochs={epochs} is over the limit of {MAX_STEPS:,} steps. Lower it.")
+    return epochs
+
+
+def _warmup_epochs(config: Config, epochs: int) -> float:
+    if config.warmup_epochs is None:
+        return prepare_parts.share_of(epochs, config.warmup_share)
+    if config.warmup_epochs >= epochs:
+        raise UserError(
+            f"warmup_epochs={config.warmup_epochs:g} must be below epochs={epochs}. Lower it, or "
+            "give a share of the run, as in warmup_share=0.17."
+        )
+    return config.warmup_epochs
+
+
+def _describe(config: Config, data: Data, steps_per_epoch: int) -> str:
+    goal = (
+        f"{len(data.train.classes):,} classes" if data.train.classes else f"for {data.source.task}"
+    )
+    pieces = f", in {config.accumulation_steps} pieces" if config.accumulation_steps > 1 else ""
+    return (
+        f"{config.dataset.name}: {len(data.train):,} training and {len(data.held_out):,} "
+        f"{config.dataset.evaluate_on} examples, {goal}.\n"
+        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {config.batch_size}{pieces}."
+    )
+
+
+def _describe_ema(decay: float, steps: int) -> str:
+    text = "Loss and metrics are those of the weights' moving average."
+    if decay**steps > 0.01:
+        text += (
+            f" After all {steps:,} steps, {decay**steps:.0%} of it is still the starting weights: "
+            "lower ema_decay for less."
+        )
+    return text
+
+
+def _describe_finetuning(config: Config, data: Data) -> str:
+    chosen = [f"optimizer.lr={config.optimizer.lr:g}", f"epochs={config.epochs}"]
+    if config.dataset.mean:
+        chosen += [f"dataset.mean={config.dataset.mean}", f"dataset.std={config.dataset.std}"]
+    text = f"Fine-tuning with {', '.join(chosen)}."
+    if inputs := inputs_of_weights(config.model):
+        size = data.train.shape[-1]
+        text += f"\nThe images are {size} pixels wide. The weights were trained at {inputs[0]}."
+    return text

@@ -1,0 +1,62 @@
+"""Each command's help page, and the refusal of other sweepers."""
+
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import yaml
+
+from early_late.cli.help import PAGES
+from early_late.config.compose import Composer
+from early_late.config.schema import flatten
+from early_late.config.study_keys import DiagnoseConfig
+
+
+def test_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "early_late", "train", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "vit_micro" in result.stdout
+    assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("command", PAGES)
+def test_each_command_has_a_page_of_its_own(run, command):
+    overview, page = run("--help"), run(command, "seed=1", "--help")
+    assert f"\n  {command} " in overview
+    assert max(map(len, (overview + page).splitlines())) <= 80
+    assert set(re.findall(r"^  early-late (\w+)", page, re.M)) == {command}
+    assert ("study.seeds" in page) == (command == "sweep")
+    assert ("diagnose.seeds" in page) == (command == "diagnose")
+
+
+@pytest.mark.parametrize("command", ["train", "sweep", "diagnose"])
+def test_the_keys_exist_with_those_defaults_and_the_examples_compose(run, command):
+    page, defaults = run(command, "--help"), flatten(Composer([]).config().as_tree())
+    keys = page[page.index("Keys, with") : page.index("Options")]
+    for key, value in re.findall(r"^  ([\w.]+)=?(\S*)", keys, re.M):
+        assert key in defaults
+        if isinstance(defaults[key], list) and value:  # the page rounds fractions
+            assert defaults[key] == pytest.approx(yaml.safe_load(value), rel=0.01), key
+        elif value:
+            assert defaults[key] == yaml.safe_load(value), key
+    for example in re.findall(rf"^  early-late {command} ([^-].*)", page, re.M):
+        assert Composer(shlex.split(example)).config().model
+
+
+def test_no_key_of_diagnose_is_left_out(run):
+    page = run("diagnose", "--help")
+    assert all(f"diagnose.{entry.name}=" in page for entry in fields(DiagnoseConfig))
+
+
+def test_another_sweeper_is_named_as_the_cause(refused):
+    assert "sweeper absent is not supported" in refused("train", "-m", "hydra/sweeper=absent")
+    assert "basic sweeper" in refused("train", "-m", "dropout.rate=interval(0,1)")
+    Path("conf/hydra/sweeper").mkdir(parents=True)
+    Path("conf/hydra/sweeper/ax.yaml").write_text("_target_: plugin.AxSweeper")
+    for command in (["train", "-m"], ["sweep"], ["diagnose"]):
+        message = refused(*command, "--config-dir", "conf", "hydra/sweeper=ax")
+        assert "sweeper AxSweeper is not supported" in message

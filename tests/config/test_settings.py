@@ -1,0 +1,205 @@
+"""No setting is ignored: it takes effect, or it is refused."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import COMMAND, PENGUINS, TINY, plan_of, prepared, summary
+
+from early_late.config.compose import Composer
+from early_late.launch.launcher import choose_launcher
+from early_late.training import prepare
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "key"),
+    [
+        ("config.yaml", "schedule: late\nschedule:\n  cutoff_epoch: 4", "schedule"),
+        ("config.yaml", "optimizer:\n  lr: 1\n  lr: 2", "optimizer.lr"),
+        ("config.yaml", "dropout.rate: 0.2\ndropout:\n  rate: 0.3", "dropout.rate"),
+        ("config.yaml", "defaults: [override model: cnn, override model: mlp]", "model"),
+        ("experiment/mine.yaml", "epochs: 3\n'epochs': 4", "epochs"),
+        ("study/mine.yaml", "seeds: 3\nseeds: 4", "seeds"),
+    ],
+)
+def test_a_key_that_stands_twice_is_refused(refused, file, text, key):
+    write(f"conf/{file}", text)
+    message = refused("train", "--config-dir", "conf")
+    assert f"conf/{file}" in message
+    assert f"{key} twice" in message
+
+
+def test_anchors_and_dotted_keys_are_no_repeats():
+    text = "tables: {a: &a {x: 1}, b: {<<: *a, x: 2}}\nschedule: late\nschedule.cutoff_epoch: 4"
+    write("conf/config.yaml", text)
+    config = Composer([], Path("conf")).config()
+    assert (config.tables["b"], config.schedule.name) == ({"x": 2}, "late")
+    assert config.schedule.cutoff_epoch == 4
+
+
+LATE = [
+    ("config.yaml", "schedule: late", []),
+    ("config.yaml", "schedule: {name: late}", []),
+    ("experiment/mine.yaml", "defaults: [override /schedule: late]", ["experiment=mine"]),
+    ("experiment/mine.yaml", "schedule: {name: late}", ["experiment=mine"]),
+]
+
+
+@pytest.mark.parametrize(("file", "text", "overrides"), LATE)
+def test_a_study_runs_the_files_schedule_or_refuses(refused, file, text, overrides):
+    write(f"conf/{file}", text)
+    plan = plan_of(*TINY, "study=rate", "study.values=[0.2]", *overrides, config_dir=Path("conf"))
+    assert [arm.run.config.schedule.name for arm in plan.arms] == ["none", "late"]
+    assert "schedule=late" in refused("sweep", "--config-dir", "conf", "study=cutoff", *overrides)
+
+
+def test_a_study_says_which_of_the_files_settings_it_varies():
+    write("conf/config.yaml", "dropout.rate: 0.25")
+    plan = plan_of(*TINY, "study=rate", "study.values=[0.2]", config_dir=Path("conf"))
+    assert plan.notes == ["Your config's dropout.rate=0.25 is not used: the study varies it."]
+
+
+def test_each_experiment_of_a_study_keeps_its_length():
+    plan = plan_of("study.key=experiment", "study.values=[overfit,penguins]")
+    lengths = {(arm.run.epochs, arm.run.batch_size) for arm in plan.arms}
+    assert lengths == {(50, 128), (125, 30)}
+
+
+def test_a_typed_share_wins_over_a_files_epochs():
+    write("conf/config.yaml", "schedule.cutoff_epoch: 2")
+    config = Composer(["schedule.cutoff_share=0.5"], Path("conf")).config()
+    assert prepare.prepare(config).config.schedule.cutoff_epoch == 6
+
+
+def test_each_experiment_of_a_multirun_sweeps_its_own_parameters(run, refused):
+    for name, params in (("a", "seed: '1,2'"), ("b", "dropout.rate: '0.2,0.3,0.4'")):
+        write(f"conf/experiment/{name}.yaml", f"hydra:\n  sweeper:\n    params:\n      {params}")
+    command = ["train", "-m", "--config-dir", "conf", *TINY, "dry_run=true"]
+    lines = run(*command, "experiment=a,b").splitlines()
+    names = [line.split("early-")[1].rpartition("-")[0] for line in lines if line.startswith("new")]
+    assert sorted(name.replace("-cut0.5", "") for name in names) == [
+        *("p0.1-seed1", "p0.1-seed2"),
+        *("p0.2-seed0", "p0.3-seed0", "p0.4-seed0"),
+    ]
+    assert "5 runs to train" in run(*command, "experiment=a,b", "hydra/launcher=submitit_local")
+    write("conf/experiment/c.yaml", "output_dir: elsewhere")
+    assert "differ in output_dir" in refused(*command, "experiment=a,c")
+
+
+def test_hydras_own_key_for_the_folder_counts_in_a_file_too(run):
+    write("conf/config.yaml", "hydra.run.dir: seed_${seed}")
+    run("train", "--config-dir", "conf", *PENGUINS, "seed=4")
+    assert summary("seed_4")["status"] == "finished"
+
+
+@pytest.mark.parametrize("study", ["study=kind", "study.key=model study.values=[mlp,cnn]"])
+@pytest.mark.parametrize(("model", "precision"), [("mlp", "fp32"), ("cnn", "bf16")])
+def test_all_arms_of_a_study_have_one_precision(monkeypatch, study, model, precision):
+    monkeypatch.setattr(prepare, "has_fast_bf16", lambda _: True)
+    write("conf/config.yaml", f"model: {model}")
+    plan = plan_of(*TINY, *study.split(), config_dir=Path("conf"))
+    assert {arm.run.identity["precision"] for arm in plan.arms} == {precision}
+
+
+@pytest.mark.parametrize(
+    ("request_", "precision"),
+    [("gpus_per_node=1", "bf16"), ("gres='gpu:a100:1'", "bf16"), ("cpus_per_task=4", "fp32")],
+)
+def test_on_a_login_node_precision_follows_what_the_jobs_ask_for(request_, precision):
+    composer = Composer(
+        ["model=cnn", "hydra/launcher=submitit_slurm", f"hydra.launcher.{request_}"]
+    )
+    on_gpu = choose_launcher(composer.raw).gpu_on_cluster
+    assert prepare.prepare(composer.config(), (), on_gpu).identity["precision"] == precision
+    assert prepared("model=cnn").identity["precision"] == "fp32"
+
+
+TRACKER = """
+import json, os
+from hydra.experimental.callback import Callback
+
+class Tracker(Callback):
+    def note(self, *event):
+        with open("events.jsonl", "a") as file:
+            file.write(json.dumps(event) + "\\n")
+
+    def on_run_start(self, config, **_):
+        self.group = "single"
+
+    def on_multirun_start(self, config, **_):
+        self.group = "many"
+
+    def on_job_start(self, config, **_):
+        self.note("start", config.hydra.runtime.output_dir, self.group, config.seed)
+
+    def on_job_end(self, config, job_return, **_):
+        self.note("end", config.hydra.runtime.output_dir, job_return.return_value)
+        raise ConnectionError("the tracker is down")
+
+    def on_run_end(self, config, **_):
+        self.note("over")
+
+    on_multirun_end = on_run_end
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train",
+        "train -m schedule=none,early seed=0,1",
+        "sweep study.seeds=1 study.values=[1]",
+        "diagnose diagnose.seeds=2 diagnose.search_seeds=1 diagnose.lr_factors=[] "
+        "diagnose.rate_factors=[1] diagnose.cutoff_shares=[0.5] task.metric=loss",
+    ],
+)
+def test_callbacks_fire_once_a_run_with_its_summary(command):
+    write("tracker.py", TRACKER)
+    tracker = "+hydra.callbacks.tracker._target_=tracker.Tracker"
+    words = [*COMMAND, *command.split(), *PENGUINS, tracker, "output_dir=out"]
+    printed = subprocess.check_output(words, text=True)
+    *events, last = map(json.loads, Path("events.jsonl").read_text().splitlines())
+    assert last == ["over"]
+    folders = [path.parent for path in Path("out").absolute().rglob("summary.json")]
+    assert len(events) == 2 * len(folders) > 0
+    for folder in folders:
+        seed = json.loads((folder / "identity.json").read_text())["identity"]["seed"]
+        group = "single" if command == "train" else "many"
+        assert [event for event in events if event[1] == str(folder)] == [
+            ["start", str(folder), group, seed],
+            ["end", str(folder), summary(folder)],
+        ]
+    assert "the tracker is down" in printed
+
+
+def test_a_callback_that_cannot_be_built_is_refused(refused):
+    assert "hydra.callbacks" in refused("train", *TINY, "+hydra.callbacks.a._target_=nowhere.A")
+
+
+def test_submitit_local_keeps_the_users_choice_of_gpus(run, monkeypatch):
+    torch.cuda.is_available()  # this process keeps the GPUs that it has
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    text = "import os\nfrom early_late.models.small import MLP\n"
+    text += "open(f'{os.getpid()}.seen', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+    write("sees_gpus.py", text)
+    options = [*TINY, "model._target_=sees_gpus.MLP", "device=cpu", "output_dir=out"]
+    run("train", "-m", *options, "hydra/launcher=submitit_local")
+    Path(f"{os.getpid()}.seen").unlink()
+    assert [path.read_text() for path in Path().glob("*.seen")] == ["4,5"]
+
+
+def test_a_pipe_that_closes_early_loses_nothing():
+    command = [*COMMAND, "train", *PENGUINS, "output_dir=out"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert len(pd.read_csv("out/epochs.csv")) == 3
