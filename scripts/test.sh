@@ -7,5 +7,5 @@ cd "$root"
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
 "$venv/bin/mypy"
-"$venv/bin/lint-imports" --no-cache
+"$venv/bin/lint-imports" --no-cache --no-logo
 "$venv/bin/pytest" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -6,7 +6,6 @@ from early_late.base.console import say, show_notes
 from early_late.cli.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.schema import CommandConfig
-from early_late.launch.disk import check_disk
 from early_late.launch.estimate import show_dry_run
 from early_late.store.identity import arm_key
 from early_late.studies.arms import Arm
@@ -41,7 +40,6 @@ def sweep(composer: Composer, config: CommandConfig) -> int:
         show_dry_run([tuning, stand_ins], recipe.launcher)
         return 0
 
-    check_disk([tuning, stand_ins], recipe.launcher)
     with recipe.working_in(folder):
         arms, picks = list(plan.arms), []
         if tuning:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from early_late.base.console import duration, say, say_unwrapped, short
-from early_late.launch.disk import check_disk, spell_bytes
 from early_late.launch.grouping import group_runs
 from early_late.launch.launcher import Launcher
 from early_late.launch.speed import speed_ups
@@ -32,8 +31,6 @@ def show_dry_run(stages: list[list[RunSpec]], launcher: Launcher) -> None:
 
 
 def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
-    """It refuses runs that the disk cannot hold."""
-    disk = spell_bytes(check_disk(stages, launcher))
     seconds, count = 0.0, 0
     speeds: dict[str, float] = {}
     for runs in stages:
@@ -49,7 +46,7 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
         if stacks:
             seconds += START_SECONDS
     where = "one after the other on this machine" if launcher.kind == "Slurm" else "here"
-    return f"{count} runs to train, in roughly {duration(seconds)} {where} and {disk} of disk."
+    return f"{count} runs to train, in roughly {duration(seconds)} {where}."
 
 
 def _examples(run: RunSpec) -> float:
