@@ -7,12 +7,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these setting
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands each large tensor back to the system, and the next one is paged in anew."""
+    """Keep freed memory, to avoid page faults."""
     _set_thresholds(mmap=32 << 20, trim=1 << 30)
 
 
 def return_freed_memory() -> None:
-    """For a loader's workers, whose heap would otherwise fragment, and grow with every batch."""
+    """Return freed memory, or a loader's workers would grow with every batch."""
     _set_thresholds(mmap=1 << 20, trim=16 << 20)
 
 

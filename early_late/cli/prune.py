@@ -81,7 +81,7 @@ def _last_hidden_layer(
     )
     if not held_out.classes:
         raise UserError("prune measures accuracy, so it takes classification runs only.")
-    layers = called_layers(model, loader.data.example[0])[-2:]
+    layers = list(map(model.get_submodule, called_layers(model, loader.data.example[0])[-2:]))
     if len(layers) < 2 or not all(isinstance(layer, nn.Linear) for layer in layers):
         raise refusal
     hidden, head = layers

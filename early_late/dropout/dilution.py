@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from early_late.dropout.head import is_weight_layer, weight_layers
 from early_late.dropout.layers import Dropout
-
-WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class InputDropout(Dropout):
@@ -61,16 +60,17 @@ def attach_input_dropout(model: nn.Module) -> None:
         model.register_forward_pre_hook(hook.before, with_kwargs=True)
 
 
-def attach_weight_dropout(model: nn.Module, head: nn.Module | None = None) -> None:
-    """Hook every linear and convolution weight but the head's: by default, the last layer."""
+def attach_weight_dropout(model: nn.Module, head: str | None = None) -> None:
+    """Hook the weight of every linear, convolution and attention layer but the head."""
     modules = dict(model.named_modules())
-    layers = {name: module for name, module in modules.items() if _has_weight_matrix(module)}
-    if head is None and layers:
-        head = list(layers.values())[-1]
-    for name, layer in layers.items():
-        if layer is head or "weight_dropout" in vars(layer):
+    heads = weight_layers(model)[-1:] if head is None else [head]
+    for name, layer in modules.items():
+        is_attention = isinstance(layer, nn.MultiheadAttention) and layer.in_proj_weight is not None
+        if not (is_attention or is_weight_layer(layer)):
             continue
-        weight = "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
+        if name in heads or "weight_dropout" in vars(layer):
+            continue
+        weight = "in_proj_weight" if is_attention else "weight"
         # Attention modules often read their projections' weights without calling them.
         parent, _, child = name.rpartition(".")
         in_attention = "Attention" in type(modules[parent]).__name__
@@ -78,9 +78,3 @@ def attach_weight_dropout(model: nn.Module, head: nn.Module | None = None) -> No
         hook = layer.__dict__["weight_dropout"] = WeightDropout(path, weight)
         host.register_forward_pre_hook(hook.before)
         host.register_forward_hook(hook.after, always_call=True)
-
-
-def _has_weight_matrix(module: nn.Module) -> bool:
-    if isinstance(module, nn.MultiheadAttention):
-        return module.in_proj_weight is not None
-    return isinstance(module, WEIGHT_LAYERS) or type(module).__name__ == "Conv1D"  # GPT-2's linear

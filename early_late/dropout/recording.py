@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from early_late.dropout.dilution import WEIGHT_LAYERS
+from early_late.dropout.head import is_weight_layer
 
 # The functions that drop, and those from which a hand-written mask is made. Gaussian noise is not.
 DROPPING = re.compile(r"drop|attention|bernoulli")
@@ -61,7 +61,7 @@ class Recording:
         self.running.append(module)
         if module.training:
             self.called.add(module)
-        if isinstance(module, WEIGHT_LAYERS):
+        if is_weight_layer(module):
             if module not in self.weight_layers:
                 self.weight_layers.append(module)
             self.layers_before = self.weight_layers.index(module) + 1

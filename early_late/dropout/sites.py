@@ -97,7 +97,7 @@ def select_sites(
     kind: str,
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
-    head: nn.Module | None = None,
+    head: str | None = None,
 ) -> list[Site]:
     """The sites to schedule, with hooks attached where the kind needs them. Never empty."""
     if kind not in KINDS:

@@ -62,7 +62,7 @@ class WeightedLoss:
             self.by_examples = by_examples
         return loss, self._examples(batch) if count is None else count
 
-    def checked(self, batches: Iterable[Any], gradient_of: Callable[[Any], Tensor]) -> Iterator:
+    def checked(self, batches: Iterable[Any], gradient_of: Callable[..., Tensor]) -> Iterator:
         """Yield each batch, and once it is used, verify that examples were the right weight.
 
         Each half is joined to the first batch's first half, since a batch's own halves may be
@@ -78,10 +78,12 @@ class WeightedLoss:
                 else:
                     self._check_sum(self.first_half, half, gradient_of)
 
-    def _check_sum(self, a: Any, b: Any, gradient_of: Callable[[Any], Tensor]) -> None:
+    def _check_sum(self, a: Any, b: Any, gradient_of: Callable[..., Tensor]) -> None:
         try:
             parts = [_map(torch.clone, a), _map(torch.clone, b), _map(_join, a, b)]
-            of_a, of_b, of_both = (gradient_of(part) * self._examples(part) for part in parts)
+            of_a, of_b, of_both = (
+                gradient_of(self.loss_of, part) * self._examples(part) for part in parts
+            )
         except Exception as error:  # the user's code may fail in any way on a batch that we made
             raise self._refusal("Parts of the batches could not be joined and run") from error
         adds_up = (of_a + of_b - of_both).norm() <= TOLERANCE * (of_a.norm() + of_b.norm())

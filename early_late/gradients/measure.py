@@ -1,12 +1,12 @@
 """Take a model's gradients for GDE and GDV, and leave the model as it was."""
 
-import random
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,9 +18,9 @@ from early_late.gradients.losses import (
     WeightedLoss,
     loss_of_batch,
 )
-from early_late.gradients.statistics import GradientStats, Sample, compare
+from early_late.gradients.side_effects import undisturbed
+from early_late.gradients.statistics import GradientStats, Reference, Sample, compare
 
-BatchLoss = Callable[[Any], tuple[Tensor, float]]  # gives a batch's loss and its weight
 SAMPLE_PARTS = 32  # enough to tell the noise of a sample; each costs a copy of the gradient
 
 
@@ -42,117 +42,91 @@ def measure_gradients(
         full_data: one pass over the training set, in batches of that form and of any size.
     """
     model = unwrap(model)
-    updates = ([batch] for batch in batches)
-    loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
-    return measure_updates(model, loss, updates, [full_data])
-
-
-def measure_updates(
-    model: nn.Module,
-    loss: WeightedLoss,
-    updates: Iterable[Iterable[Any]],
-    reference_parts: Iterable[Iterable[Any]],
-    reference_share: float = 1.0,
-    sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-) -> GradientStats:
-    """`measure_gradients` for batches of any form, several of which may make up one update.
-
-    The batches of the reference come in parts, which hold `reference_share` of the training set.
-    """
     check_measurable(model)
-    gradient_of = partial(mean_gradient, model, loss, sum_over_ranks=sum_over_ranks)
+    loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
+    meter = Meter(model, loss)
     # Compiled code would hide the loss's denominator, and compile again for the rates of zero.
     with undisturbed(model), torch.compiler.set_stance("force_eager"):
-        sample = Sample()
-        with nothing_dropped(model):
-            for part in reference_parts:
-                sample.add(*gradient_of(loss.checked(part, partial(_trial_gradient, model, loss))))
-        reference = sample.reference(reference_share)
-        del sample  # it holds two copies of the gradient
-        return compare((gradient_of(update)[0] for update in updates), reference)
+        return meter.compare(
+            batches, meter.whole_set(loss.checked(full_data, meter.trial_gradient))
+        )
 
 
-def _trial_gradient(model: nn.Module, loss: WeightedLoss, batch: Any) -> Tensor:
-    """This rank's gradient for the check of the loss, without what ties examples together."""
-    with undisturbed(model), ExamplesApart():
-        for module in model.modules():
-            if isinstance(module, nn.SyncBatchNorm):  # it bypasses F.batch_norm in training mode
-                module.eval()
-        return mean_gradient(model, lambda b: (loss.loss_of(b), 1), [batch], lambda t: t)[0]
+@dataclass
+class Meter:
+    """The measurement itself, for the library, the callbacks and our trainer.
 
-
-def mean_gradient(
-    model: nn.Module,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
-    sum_over_ranks: Callable[[Tensor], Tensor],
-) -> tuple[Tensor, float]:
-    """The flat gradient of the loss of all batches together, on the CPU, and the loss's count.
-
-    The device holds one copy of the gradient meanwhile, as it does in a training step.
+    Use it inside `undisturbed`. Every rank must make the same calls, and all get the same numbers.
     """
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    device = parameters[0].device
-    dtype = torch.promote_types(parameters[0].dtype.to_real(), torch.float32)
-    sizes = [_as_real(parameter).numel() for parameter in parameters]
-    total = torch.zeros(sum(sizes), dtype=dtype, device=device)
-    counts = []
-    for batch in batches:
-        loss, count = batch_loss(batch)
-        if count > 0:  # a batch of nothing but padding has a loss of 0 / 0
-            _add_gradient(loss, parameters, total.split(sizes), count)
-        counts.append(count)
-    if not counts:
-        raise ValueError("The data gave no samples. Is it an iterator that was already used?")
-    total, count = sum_over_ranks(total), sum_over_ranks(total.new_tensor(sum(counts))).item()
-    return total.div_(count or 1).cpu(), count
+
+    model: nn.Module
+    batch_loss: Callable[[Any], tuple[Tensor, float]]  # gives a batch's loss and its weight
+    sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+    def whole_set(self, batches: Iterable[Any]) -> Reference:
+        with nothing_dropped(self.model):
+            return Reference(self._gradient(batches)[0])
+
+    def sampled(
+        self, batches: Iterable[Any], sizes: list[int], population: int, wanted: int
+    ) -> tuple[Reference, int]:
+        """Estimate the whole-set gradient, and say from how many examples.
+
+        It takes `wanted` examples, and twice as many each time that those give too much noise.
+        `sizes` are those of the batches, and `population` is that of the training set.
+        """
+        per_part = math.ceil(wanted / sizes[0] / SAMPLE_PARTS)
+        sample, used = Sample(), 0
+        with nothing_dropped(self.model):
+            for part in _in_groups(batches, per_part):
+                sample.add(*self._gradient(part))
+                used = sum(sizes[: sample.parts * per_part])
+                if wanted <= used < sum(sizes):
+                    if not sample.reference(used / population).is_weak:
+                        break
+                    wanted *= 2
+        return sample.reference(used / population), used
+
+    def compare(
+        self, batches: Iterable[Any], reference: Reference, per_update: int = 1
+    ) -> GradientStats:
+        updates = _in_groups(batches, per_update)
+        return compare((self._gradient(update)[0] for update in updates), reference)
+
+    def trial_gradient(self, loss_of: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        """This rank's gradient without what ties examples together, for WeightedLoss's check."""
+        with undisturbed(self.model), ExamplesApart():
+            for module in self.model.modules():
+                if isinstance(module, nn.SyncBatchNorm):  # it bypasses F.batch_norm in training
+                    module.eval()
+            return Meter(self.model, lambda each: (loss_of(each), 1))._gradient([batch])[0]
+
+    def _gradient(self, batches: Iterable[Any]) -> tuple[Tensor, float]:
+        """The flat gradient of all the batches together, on the CPU, and their loss's count.
+
+        The device holds one copy of the gradient meanwhile, as it does in a training step.
+        """
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        dtype = torch.promote_types(parameters[0].dtype.to_real(), torch.float32)
+        sizes = [as_real(parameter).numel() for parameter in parameters]
+        total = torch.zeros(sum(sizes), dtype=dtype, device=parameters[0].device)
+        counts = []
+        for batch in batches:
+            loss, count = self.batch_loss(batch)
+            if count > 0:  # a batch of nothing but padding has a loss of 0 / 0
+                _add_gradient(loss, parameters, total.split(sizes), count)
+            counts.append(count)
+        if not counts:
+            raise ValueError("The data gave no samples. Is it an iterator that was already used?")
+        total = self.sum_over_ranks(total)
+        count = self.sum_over_ranks(total.new_tensor(sum(counts))).item()
+        return total.div_(count or 1).cpu(), count
 
 
-@contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Put the model in training mode, and afterwards undo all that forward passes change."""
-    modes = [(module, module.training) for module in model.modules()]
-    # named_buffers() would leave out those that are None.
-    buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    device = next(model.parameters()).device
-    devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
-    try:
-        if not model.training:  # otherwise keep layers that the user froze in eval mode
-            model.train()
-        with (
-            torch.random.fork_rng(devices, device_type=device_type),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            attributes_kept(model.modules()),  # such as the length of a cached buffer
-        ):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for module, training in modes:
-            module.training = training
-        for buffer, saved in values:
-            with torch.inference_mode(buffer.is_inference()):
-                buffer.data.copy_(saved)
-        for module, originals in buffers:
-            for name in set(module._buffers.keys()) - set(originals):
-                delattr(module, name)
-            for name, original in originals.items():
-                module._buffers[name] = original
-
-
-@contextmanager
-def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
-    """Undo assignments to the objects' attributes."""
-    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
-    try:
-        yield
-    finally:
-        for attributes, originals in saved:
-            attributes.clear()
-            attributes.update(originals)
+def _in_groups(items: Iterable[Any], size: int) -> Iterator[Iterator[Any]]:
+    """Each group must be used up before the next is taken."""
+    remaining = iter(items)
+    return (chain([first], islice(remaining, size - 1)) for first in remaining)
 
 
 def check_measurable(model: nn.Module) -> None:
@@ -175,7 +149,7 @@ def _add_gradient(
     """Add each parameter's gradient to its total as soon as it is known, and free it."""
 
     def add(total: Tensor, gradient: Tensor) -> Tensor:
-        real = _as_real(gradient)
+        real = as_real(gradient)
         total.view(real.shape).add_(real.to(total.device), alpha=weight)
         return gradient if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
 
@@ -188,7 +162,7 @@ def _add_gradient(
             hook.remove()
 
 
-def _as_real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

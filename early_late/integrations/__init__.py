@@ -10,7 +10,7 @@ from torch import nn
 from early_late.dropout.named_schedule import WITH_CUTOFF
 from early_late.dropout.scheduler import DropoutScheduler
 from early_late.dropout.schedules import shortest_cutoff
-from early_late.integrations.meter import Meter
+from early_late.integrations.measuring import Measurements
 
 
 class SchedulerCallback:
@@ -44,9 +44,9 @@ class SchedulerCallback:
         options.update(schedule=schedule, rate=rate, cutoff_step=cutoff_step)
         self._options = options
         self._gde_loss = gde_loss
-        self._meter = None
+        self._measurements = None
         if gde_every is not None:
-            self._meter = Meter(gde_every, gde_batches, gde_reference_size)
+            self._measurements = Measurements(gde_every, gde_batches, gde_reference_size)
         self.scheduler: DropoutScheduler  # from the start of training on
 
     def _attach(

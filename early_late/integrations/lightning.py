@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from early_late.integrations import SchedulerCallback
-from early_late.integrations.meter import SHARDED, Meter, Training
+from early_late.integrations.measuring import SHARDED, Measurements, Training
 
 
 class DropoutCallback(SchedulerCallback, Callback):
@@ -28,9 +28,9 @@ class DropoutCallback(SchedulerCallback, Callback):
         per_epoch = math.ceil(groups) if math.isfinite(groups) else groups
         self._attach(module, _steps_done(trainer), per_epoch, trainer.estimated_stepping_batches)
         self._logged_step = None
-        if self._meter:
+        if self._measurements:
             self._check_trainer(trainer, module)
-            self._meter.check(self._training(trainer, batch_idx=0))
+            self._measurements.check(self._training(trainer, batch_idx=0))
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int
@@ -56,8 +56,8 @@ class DropoutCallback(SchedulerCallback, Callback):
         metrics = {}
         if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
             metrics["dropout_rate"] = float(self.scheduler.rate)
-        if self._meter and self._meter.is_due(step):
-            metrics |= self._measure(self._meter, trainer, step, batch_idx)
+        if self._measurements and self._measurements.is_due(step):
+            metrics |= self._measure(self._measurements, trainer, step, batch_idx)
         if metrics:
             _log(trainer, metrics, step)
 
@@ -72,11 +72,13 @@ class DropoutCallback(SchedulerCallback, Callback):
                 "Pass gde_loss=lambda module, batch: ..., which returns the loss."
             )
 
-    def _measure(self, meter: Meter, trainer: Trainer, step: int, batch_idx: int) -> dict:
+    def _measure(
+        self, measurements: Measurements, trainer: Trainer, step: int, batch_idx: int
+    ) -> dict:
         loggers = trainer.loggers
         trainer.loggers = [DummyLogger() for _ in loggers]  # training_step may write to them
         try:
-            return meter.measure(self._training(trainer, batch_idx), step)
+            return measurements.measure(self._training(trainer, batch_idx), step)
         finally:
             trainer.loggers = loggers
 

@@ -10,9 +10,9 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from early_late.dropout.sites import unwrap
-from early_late.gradients.measure import undisturbed
+from early_late.gradients.side_effects import undisturbed
 from early_late.integrations import SchedulerCallback
-from early_late.integrations.meter import SHARDED, Training
+from early_late.integrations.measuring import SHARDED, Training
 
 
 class DropoutCallback(SchedulerCallback, TrainerCallback):
@@ -33,17 +33,17 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             # Go ahead of the callbacks that report, so that they see what on_log adds.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
-        if self._meter:
-            self._meter.check(self._training(trainer, parts["train_dataloader"]))
+        if self._measurements:
+            self._measurements.check(self._training(trainer, parts["train_dataloader"]))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
         self.scheduler.set_step(state.global_step)
-        if self._meter and self._meter.is_due(state.global_step):
+        if self._measurements and self._measurements.is_due(state.global_step):
             trainer = _calling_trainer()
             training = self._training(trainer, parts["train_dataloader"])
-            metrics = self._meter.measure(training, state.global_step)
+            metrics = self._measurements.measure(training, state.global_step)
             # A subclass's log() may flush averages of its own, ahead of their time.
             Trainer.log(trainer, metrics)
 

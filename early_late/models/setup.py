@@ -10,7 +10,7 @@ from early_late.base.errors import UserError
 from early_late.config.schema import Config
 from early_late.data.load import Data
 from early_late.data.splits import Inputs
-from early_late.dropout.dilution import WEIGHT_LAYERS
+from early_late.dropout.head import weight_layers
 from early_late.dropout.layers import Dropout
 from early_late.dropout.sites import (
     Site,
@@ -60,20 +60,12 @@ def set_up_model(
     return model, sites
 
 
-def called_layers(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
-    """The linear and convolution layers, in the order in which a forward pass calls them."""
-    called: list[nn.Module] = []
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, _: called.append(layer))
-        for layer in model.modules()
-        if isinstance(layer, WEIGHT_LAYERS)
-    ]
+@torch.no_grad()
+def called_layers(model: nn.Module, inputs: Inputs) -> list[str]:
+    """The layers with a weight matrix, in the order in which an evaluation calls them."""
     training = model.training
-    with torch.no_grad():
-        call(model.eval(), inputs)
+    called = weight_layers(model, lambda: call(model.eval(), inputs))
     model.train(training)
-    for hook in hooks:
-        hook.remove()
     return called
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from early_late.base.errors import UserError
+from early_late.dropout.head import weight_layers
 
 # Beside the weights, the paper's code pickles its flags, and learning rates as NumPy scalars.
 SKIPPED_OBJECTS = (
@@ -76,10 +77,9 @@ def _unwrapped(stored: Weights) -> Weights:
 
 def _head_of_another_size(model: nn.Module, weights: Weights) -> str | None:
     """The last layer's name, if the file's differs from it only in the number of outputs."""
-    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    if not layers:
-        return None
-    name, head = layers[-1]
-    stored = weights.get(f"{name}.weight", head.weight)
-    same_inputs = stored.shape[1:] == head.weight.shape[1:]
-    return name if same_inputs and len(stored) != len(head.weight) else None
+    for name in weight_layers(model)[-1:]:
+        own = model.state_dict().get(f"{name}.weight")
+        stored = weights.get(f"{name}.weight")
+        if own is not None and stored is not None and stored.shape[1:] == own.shape[1:]:
+            return name if len(stored) != len(own) else None
+    return None

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from early_late.dropout.head import weight_layers
+
 
 def from_timm(
     name: str,
@@ -53,8 +55,8 @@ def from_torchvision(
 
 
 def _resize_head(model: nn.Module, classes: int) -> None:
-    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    name, head = layers[-1]
+    name = weight_layers(model)[-1]
+    head: Any = model.get_submodule(name)
     if len(head.weight) == classes:
         return
     inputs = head.weight.shape[1]

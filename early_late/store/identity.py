@@ -14,7 +14,7 @@ from early_late.config.settings import walk
 Identity = dict[str, Any]
 
 OUR_SOURCE = "early_late_source"  # the key for our own code
-# Each of these holds a hash for every file, by its name. Older formats have one hash for all.
+# Each of these holds a hash for every file, by its name. A stored run may have one for all.
 CODE = {OUR_SOURCE: "early-late's own code", "model_source": "the model's code"}
 CODE |= {f"{name}.source": f"the {name}'s code" for name in PARTS}
 START = "start"  # some outputs of the model before training: see models/trial.py
@@ -60,7 +60,7 @@ def varying_keys(identities: Iterable[Identity]) -> list[str]:
 
 
 def settings_key(identity: Identity) -> str:
-    """The same for runs that differ only in code, in their start, or in what older formats lack."""
+    """The same for runs that differ only in code, in their start or in their data's layout."""
     left_out = (*CODE, START, DATA_LAYOUT)
     return digest({k: v for k, v in identity.items() if k not in left_out and v is not None})
 
@@ -88,7 +88,7 @@ def matches(old: Identity, new: Identity, ignore_code_changes: bool) -> bool:
 
 
 def changed_code(old: Identity, new: Identity) -> list[str]:
-    """The names of the files or, for an older format, of the parts."""
+    """The names of the files or, where a run has one hash for all, of the parts."""
     names = []
     for key in (key for key in changed_keys(old, new) if key in CODE):
         before, after = old.get(key) or {}, new.get(key) or {}

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from early_late.config.parts import bind_part
 from early_late.config.schema import OptimizerConfig
+from early_late.dropout.head import weight_layers
 from early_late.training.parameter_groups import parameter_groups
 
 
@@ -58,9 +59,9 @@ def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
 
 def _muon_with_adamw(config: OptimizerConfig, model: nn.Module, groups: list[dict]) -> Optimizer:
     """torch's Muon takes matrices only, and is meant for hidden layers. AdamW gets the rest."""
-    linear_layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    heads = map(model.get_submodule, weight_layers(model)[-1:])
     embeddings = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    not_hidden = {layer.weight for layer in (*linear_layers[-1:], *embeddings)}
+    not_hidden = {layer.weight for layer in (*heads, *embeddings)}
     hidden = {p for p in model.parameters() if p.ndim == 2 and p.requires_grad} - not_hidden
     if not hidden:
         raise ValueError("it needs a hidden linear layer. Choose another optimizer or model.")

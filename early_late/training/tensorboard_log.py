@@ -1,17 +1,15 @@
 """TensorBoard events. They are a view of the CSV rows, and are written anew at each resume."""
 
-import re
-
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from early_late.store.folder import Row
 from early_late.store.identity import CODE, START, Identity
+from early_late.store.migrations.records import is_earlier_event_file
 from early_late.training.history import History
 
 SUFFIX = ".early-late"
-OUR_FILES = rf"events\.out\.tfevents\.(.*{re.escape(SUFFIX)}|\d+)"  # the second: version 0.1.0's
 GRADIENT_TAGS = {
     "gde": "gradients/gde",
     "gde_masks_off": "gradients/gde_masks_off",
@@ -32,7 +30,7 @@ class TensorBoardLog:
         self.history, self.run = history, history.run
         run = history.run
         for path in run.folder.path.iterdir():
-            if re.fullmatch(OUR_FILES, path.name):
+            if path.name.endswith(SUFFIX) or is_earlier_event_file(path.name):
                 path.unlink()
         self.writer = SummaryWriter(
             run.folder.path, max_queue=1000, flush_secs=2, filename_suffix=SUFFIX

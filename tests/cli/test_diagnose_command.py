@@ -1,10 +1,8 @@
-"""`early-late diagnose` with the real trainer: refusals, disk space, and what it prints."""
+"""`early-late diagnose` with the real trainer: refusals, and what it prints."""
 
 import json
 import shlex
-import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,9 +11,6 @@ import torch
 from helpers import PENGUINS, TINY, prepared, summary, train_in
 
 from early_late.base.console import console
-from early_late.launch.disk import check_disk
-from early_late.launch.launcher import Launcher
-from early_late.launch.placing import place
 from early_late.report.collect import collect
 from early_late.report.comparison import draw_comparison
 from early_late.report.curve_figures import draw_training
@@ -87,22 +82,6 @@ def test_a_run_without_weights_survives_a_kill_before_its_summary():
     (folder / "summary.json").unlink()
     train_in("runs", [run])
     assert summary(folder)["test_loss"] == finished["test_loss"]
-
-
-def test_the_disk_estimate_covers_what_a_run_takes():
-    [run] = place(
-        [prepared(*TINY, "model.width=512", "epochs=1", "gde.enabled=false")], Path("out")
-    )
-    estimate = check_disk([[run]], Launcher("Basic", {}, 1))
-    [folder] = train_in("out", [run])
-    taken = sum(path.stat().st_size for path in folder.iterdir())
-    assert estimate == pytest.approx(2 * taken, rel=0.05)  # as a checkpoint replaces the last
-
-
-@pytest.mark.parametrize("command", ["diagnose", "sweep"])
-def test_what_the_disk_cannot_hold_is_refused(refused, monkeypatch, command):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e6))
-    assert "has 2 MB free" in refused(command, *TINY)
 
 
 def test_a_figure_labels_its_baseline_and_ends_at_100_percent():

@@ -9,7 +9,7 @@ from early_late.base.errors import UserError
 from early_late.base.files import make_folder, read_json, replacing, write_json
 from early_late.store.folder import FORMAT_VERSION, check_version
 from early_late.store.identity import digest
-from early_late.store.migrations.records import trials_of_format_2
+from early_late.store.migrations.records import trials_without_list
 from early_late.store.naming import folder_name
 from early_late.studies.trials import Request, Setting
 
@@ -20,7 +20,7 @@ class ScoreStore:
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder, self.kind = folder, kind
         index = folder / "trials.json"
-        content = read_json(index) if index.exists() else trials_of_format_2(folder)
+        content = read_json(index) if index.exists() else trials_without_list(folder)
         check_version(content, index)
         listed = (Request(Setting(**setting), *rest) for setting, *rest in content["trials"])
         self.requests = [request for request in listed if self._path(request).exists()]

@@ -5,6 +5,7 @@ recorded neither a run's start nor its split.
 """
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,11 @@ def upgrade_manifest(content: dict[str, Any], run_names: list[str]) -> dict[str,
     return content
 
 
+def is_earlier_event_file(name: str) -> bool:
+    """Format 1 did not mark TensorBoard's files as ours, but left the host out of their names."""
+    return bool(re.fullmatch(r"events\.out\.tfevents\.\d+", name))
+
+
 def upgrade_gradient_row(row: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(NEW_GRADIENT_COLUMNS, math.nan) | row
 
@@ -104,7 +110,7 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def trials_of_format_2(folder: Path) -> dict[str, Any]:
+def trials_without_list(folder: Path) -> dict[str, Any]:
     """The trials.json that a folder of an own loop's scores lacked, as far as the verdict tells."""
     verdict = folder.parents[1] / "verdict.json"
     arms = read_json(verdict)["arms"] if verdict.exists() else []

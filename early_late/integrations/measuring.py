@@ -16,13 +16,13 @@ from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from early_late.gradients.losses import WeightedLoss
-from early_late.gradients.measure import (
-    SAMPLE_PARTS,
-    check_measurable,
-    measure_updates,
+from early_late.gradients.measure import Meter, check_measurable
+from early_late.gradients.side_effects import (
+    identical,
+    scratch_attributes,
     undisturbed,
+    weights_kept,
 )
-from early_late.integrations.side_effects import identical, scratch_attributes, weights_kept
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
 ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."
@@ -33,7 +33,7 @@ Indices = list[list[int]]  # of the examples in each batch
 
 @dataclass(frozen=True)
 class Training:
-    """What the meter has to know of a trainer."""
+    """What a measurement has to know of a trainer."""
 
     model: nn.Module
     loss_of: Callable[[Any], Any]  # a batch's loss, or its (sum, count)
@@ -49,18 +49,15 @@ class Training:
             distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation))
         return tensor
 
-    def agreed(self, count: int) -> int:
-        """The lowest count of any rank. One that went on alone would wait for the others."""
+    def count_over_ranks(self, count: int, operation: str) -> int:
         device = next(self.model.parameters()).device
-        return int(self.over_ranks(torch.tensor(count, device=device), "MIN"))
-
-    def total(self, count: int) -> int:
-        device = next(self.model.parameters()).device
-        return int(self.over_ranks(torch.tensor(count, device=device)))
+        return int(self.over_ranks(torch.tensor(count, device=device), operation))
 
 
 @dataclass(frozen=True)
-class Meter:
+class Measurements:
+    """A callback's gde_* arguments: when to measure, and on which batches."""
+
     every: int
     batches: int
     reference_size: int | None
@@ -100,44 +97,48 @@ class Meter:
         """Every rank must call this, and all get the same numbers."""
         model, loader = training.model, training.loader
         loss = WeightedLoss(training.loss_of, "gde_loss")
+        meter = Meter(model, loss, training.over_ranks)
         with weights_kept(model) as changed, _isolated(training):  # the sampler is random too
-            reference, share, mini_batches = self._choose(training, step)
+            chosen, available, mini_batches = self._choose(training, step)
             if not training.has_gde_loss:
-                _check_repeatable(training, next(_load(loader, reference[:1])))
-            updates = _load_in_groups(loader, mini_batches, training.accumulation)
-            part_size = len(reference) if share == 1 else math.ceil(len(reference) / SAMPLE_PARTS)
-            parts = _load_in_groups(loader, reference, part_size)
-            stats = measure_updates(model, loss, updates, parts, share, training.over_ranks)
+                _check_repeatable(training, next(_load(loader, chosen[:1])))
+            loaded, count = loss.checked(_load(loader, chosen), meter.trial_gradient), len(chosen)
+            if count == available:
+                reference = meter.whole_set(loaded)
+            else:  # counted in batches, on which all ranks agree
+                reference, _ = meter.sampled(loaded, [1] * count, available, wanted=count)
+            stats = meter.compare(_load(loader, mini_batches), reference, training.accumulation)
         if changed and not training.has_gde_loss:
             raise ValueError(
                 f"Computing the loss for gde_every changes {changed[0]}.\n{ASK_FOR_LOSS}"
             )
-        examples = training.total(sum(map(len, reference)))
+        examples = training.count_over_ranks(sum(map(len, chosen)), "SUM")
         return asdict(stats) | {"reference_size": float(examples)}
 
-    def _choose(self, training: Training, step: int) -> tuple[Indices, float, Indices]:
-        """This rank's batches for the reference, their share of all, and those for the updates."""
+    def _choose(self, training: Training, step: int) -> tuple[Indices, int, Indices]:
+        """This rank's batches for the reference, the count in an epoch, and those to compare."""
         length = int(min(len(training.loader), training.batch_limit))
         epoch = list(islice(_copy_of_sampler(training.loader), length))
         rng = np.random.default_rng(step)
 
         def draw(count: int) -> Indices:
-            count = training.agreed(min(count, len(epoch)))
-            return [epoch[index] for index in rng.permutation(len(epoch))[:count]]
+            return [epoch[index] for index in rng.permutation(len(epoch))[: min(count, available)]]
 
-        for_reference = available = training.agreed(len(epoch))
+        # A rank that went on alone would wait for the others.
+        for_reference = available = training.count_over_ranks(len(epoch), "MIN")
         if self.reference_size is not None:
             examples = sum(len(batch) for batch in epoch) * training.world_size
             wanted = math.ceil(len(epoch) * self.reference_size / examples)
             for_reference = max(wanted, 2)  # a sample's noise is told from how its batches differ
-        reference = draw(for_reference)
-        return reference, len(reference) / available, draw(self.batches * training.accumulation)
+        reference = draw(training.count_over_ranks(for_reference, "MIN"))
+        return reference, available, draw(self.batches * training.accumulation)
 
 
 @contextmanager
 def _isolated(training: Training) -> Iterator[None]:
     owners = [*training.model.modules(), *training.owners_of_log]
-    with undisturbed(training.model), scratch_attributes(owners):
+    eagerly = torch.compiler.set_stance("force_eager")  # or the loss's denominator would be hidden
+    with eagerly, undisturbed(training.model), scratch_attributes(owners):
         for owner in training.owners_of_log:
             owner.log = lambda *args, **kwargs: None
         yield
@@ -147,7 +148,7 @@ def _check_repeatable(training: Training, batch: Any) -> None:
     """A loss that differs the second time depends on state that `_isolated` does not put back."""
     losses = []
     for _ in range(2):
-        with _isolated(training), torch.compiler.set_stance("force_eager"):
+        with _isolated(training):
             loss = training.loss_of(copy.deepcopy(batch))
         losses.append((loss[0] if isinstance(loss, tuple) else loss).detach())
         del loss  # and its graph
@@ -163,12 +164,6 @@ def _copy_of_sampler(loader: DataLoader) -> Any:
         raise ValueError(
             f"gde_every cannot copy the sampler ({error}). Create that part in its __iter__."
         ) from error
-
-
-def _load_in_groups(loader: DataLoader, batches: Indices, size: int) -> Iterator[Iterator]:
-    """Each group must be used up before the next is taken."""
-    loaded = _load(loader, batches)
-    return (islice(loaded, size) for _ in range(0, len(batches), size))
 
 
 def _load(loader: DataLoader, batches: Indices) -> Iterator:

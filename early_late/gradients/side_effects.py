@@ -1,0 +1,107 @@
+"""Undo what the passes of a measurement do to a model."""
+
+import copy
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the tables of parameters, buffers and hooks
+CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)  # a subclass may be frozen
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Put the model in training mode, and afterwards undo all that forward passes change."""
+    modes = [(module, module.training) for module in model.modules()]
+    # named_buffers() would leave out those that are None.
+    buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    device = next(model.parameters()).device
+    devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    try:
+        if not model.training:  # otherwise keep layers that the user froze in eval mode
+            model.train()
+        with (
+            torch.random.fork_rng(devices, device_type=device_type),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _attributes_kept(model.modules()),  # such as the length of a cached buffer
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for module, training in modes:
+            module.training = training
+        for buffer, saved in values:
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.data.copy_(saved)
+        for module, originals in buffers:
+            for name in set(module._buffers.keys()) - set(originals):
+                delattr(module, name)
+            for name, original in originals.items():
+                module._buffers[name] = original
+
+
+@contextmanager
+def _attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
+    """Undo assignments to the objects' attributes."""
+    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for attributes, originals in saved:
+            attributes.clear()
+            attributes.update(originals)
+
+
+@contextmanager
+def scratch_attributes(owners: list[Any]) -> Iterator[None]:
+    """Let the objects work on copies of their counters, lists, metric states and generators."""
+    with _attributes_kept(owners):
+        for owner in owners:
+            attributes = vars(owner)
+            for name in attributes.keys() - MODULE_INTERNALS:
+                attributes[name] = _scratch_copy(attributes[name])
+        yield
+
+
+def _scratch_copy(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.requires_grad:
+        return value.clone()
+    if type(value) in GENERATORS:
+        return copy.deepcopy(value)
+    if type(value) not in CONTAINERS:
+        return value
+    scratch = copy.copy(value)
+    if isinstance(scratch, dict):  # as in self.history["loss"].append(loss)
+        for key, item in scratch.items():
+            scratch[key] = _scratch_copy(item)
+    return scratch
+
+
+@contextmanager
+def weights_kept(model: nn.Module) -> Iterator[list[str]]:
+    """Put back any parameter that changes. Afterwards the list holds their names."""
+    saved = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        for name, before in saved.items():
+            weight = model.get_parameter(name).data
+            if not identical(weight.cpu(), before):
+                weight.copy_(before)
+                changed.append(name)
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
