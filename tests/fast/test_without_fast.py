@@ -17,7 +17,7 @@ def test_a_sweep_gives_the_same_results_up_to_rounding(run):
     study = ["study.seeds=1", "study.values=[1]", "study.references=[none]", "output_dir=out"]
     subprocess.run([*COMMAND, "sweep", *PENGUINS, *study], env=environment, check=True)
     [plain] = Path("out/runs").glob("*early*")
-    run("train", *PENGUINS, "schedule.cutoff_epoch=1", "output_dir=stacked")
+    run("train", *PENGUINS, "schedule=early", "schedule.cutoff_epoch=1", "output_dir=stacked")
     assert "a stack" in Path("stacked/train.log").read_text()
     assert "a stack" not in (plain / "train.log").read_text()
     assert summary(plain)["test_loss"] == pytest.approx(summary("stacked")["test_loss"], rel=1e-4)
