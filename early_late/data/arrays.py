@@ -1,15 +1,15 @@
 """An .npz file of NumPy arrays."""
 
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from early_late.base.errors import UserError, first_line
+from early_late.base.errors import UserError, as_user_error
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.copies import copies_among
-from early_late.data.holding_out import Splitting, check_group_key, source_from, with_copies
+from early_late.data.holding_out import check_group_key, source_from, with_copies
 from early_late.data.splits import Source, TensorSplit
 from early_late.data.targets import (
     PADDING,
@@ -24,25 +24,13 @@ SUFFIXES = {"train": "_train", "validation": "_val", "test": "_test"}
 Pair = tuple[np.ndarray, np.ndarray]  # x and y
 
 
-def load(
-    path: str | None,
-    group: str | None,
-    split: str | None,
-    test_fraction: float,
-    split_seed: int,
-    evaluate_on: str,
-    allow_copies: bool,
-    task: str,
-) -> Source:
-    if not path:
+def load(config: DatasetConfig, task: str) -> Source:
+    if not config.path:
         raise UserError("dataset=arrays needs dataset.path=FILE.npz.")
-    check_group_key(split, group)
-    how = Splitting(split, test_fraction, split_seed, evaluate_on, allow_copies)
-    pairs, groups, notes = _read(Path(path).expanduser(), group)
+    check_group_key(config)
+    pairs, groups, notes = _read(Path(config.path).expanduser(), config.group)
     x, y = pairs["train"]
-    are_tokens = (
-        x.ndim == 2 and x.shape == y.shape and x.dtype.kind in "iu" and y.dtype.kind in "iu"
-    )
+    are_tokens = x.ndim == 2 and x.shape == y.shape and {x.dtype.kind, y.dtype.kind} <= {"i", "u"}
     task = "language" if are_tokens and not (task or is_one_hot(y)) else suitable_task(y, task)
     classes: list[str] = []
     vocab_size = max(int(x.max()) + 1 for x, _ in pairs.values()) if x.dtype.kind in "iu" else 0
@@ -73,18 +61,17 @@ def load(
             inputs=inputs,
             targets=targets[name],
             classes=classes,
-            groups=groups.get(name),
+            groups=groups if name == "train" else None,
             shape=tuple(inputs.shape[1:]),
         )
     copies = copies_among([split.inputs.numpy() for split in splits.values()])
-    source = source_from(with_copies(splits, copies), how)
-    source.task, source.vocab_size = task, vocab_size
-    source.notes += notes
-    return source
+    return source_from(
+        with_copies(splits, copies), config, task=task, vocab_size=vocab_size, notes=notes
+    )
 
 
 def as_inputs(x: np.ndarray) -> torch.Tensor:
-    """uint8 with two axes or more an example is images. Other integers stay integers."""
+    """Inputs as a tensor. Examples of uint8 with two axes or more are images, channels first."""
     if x.dtype == np.uint8 and x.ndim == 3:
         x = x[:, None]
     elif _has_channels_last(x):
@@ -100,33 +87,27 @@ def _has_channels_last(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 and x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 3
 
 
-def _read(
-    path: Path, group: str | None
-) -> tuple[dict[str, Pair], dict[str, np.ndarray], list[str]]:
-    """The examples and the groups by split, and notes. `group` names the training groups."""
+def _read(path: Path, group: str | None) -> tuple[dict[str, Pair], np.ndarray | None, list[str]]:
+    """The examples by split, the training examples' groups, and notes."""
     if not (path.is_file() and zipfile.is_zipfile(path)):
         raise UserError(f"dataset.path={path} is no whole .npz file. Save one with numpy.savez.")
-    try:
-        with np.load(path) as file:
-            names = {name.lower(): name for name in file.files}
-            suffixes = {"train": ""} if "x" in names else SUFFIXES
-            present = {n: s for n, s in suffixes.items() if names.keys() & {f"x{s}", f"y{s}"}}
-            wanted = [axis + suffix for suffix in present.values() for axis in "xy"]
-            if "train" not in present or not names.keys() >= set(wanted):
-                raise UserError(
-                    f"{path} holds {', '.join(file.files[:10])}. It needs x and y, or x_train, "
-                    "y_train, x_test and y_test, and optionally x_val and y_val."
-                )
-            arrays = {name: file[names[name]] for name in wanted}
-            groups = {"train": file[group]} if group in file.files else {}
-    except (ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(
-            f"Cannot read {path}: {first_line(error)}. It must hold plain arrays, not objects."
-        ) from error
+    hint = ". It must hold plain arrays, not objects."
+    with as_user_error(f"Cannot read {path}", hint), np.load(path) as file:
+        names = {name.lower(): name for name in file.files}
+        suffixes = {"train": ""} if "x" in names else SUFFIXES
+        present = {n: s for n, s in suffixes.items() if names.keys() & {f"x{s}", f"y{s}"}}
+        wanted = [axis + suffix for suffix in present.values() for axis in "xy"]
+        if "train" not in present or not names.keys() >= set(wanted):
+            raise UserError(
+                f"{path} holds {', '.join(file.files[:10])}. It needs x and y, or x_train, "
+                "y_train, x_test and y_test, and optionally x_val and y_val."
+            )
+        arrays = {name: file[names[name]] for name in wanted}
+        groups = file[group] if group in file.files else None
     for name, array in arrays.items():
         _check(name, array, arrays[name[0] + present["train"]], arrays["x" + name[1:]])
     examples = len(arrays["x" + present["train"]])
-    if group and not (groups and groups["train"].shape == (examples,)):
+    if group and (groups is None or groups.shape != (examples,)):
         raise UserError(
             f"dataset.group={group} must name an array with one entry for each of the {examples:,} "
             f"examples. {path} holds {', '.join(list(names.values())[:10])}."

@@ -1,4 +1,4 @@
-"""The datasets that conf/dataset names: each is the function of that name."""
+"""The datasets that conf/dataset names: a function for each, and the keys that it reads."""
 
 import contextlib
 import io
@@ -22,10 +22,22 @@ IN_OTHER_FILES = {
     "arrays": "arrays",
     "text": "text",
 }
+SPLIT_KEYS = ("test_fraction", "split", "allow_copies")
+IMAGE_KEYS = ("image_size", "channels", "crop_fraction", "stream", "paper_augmentation", "workers")
+COLUMN_KEYS = ("target", "features", "exclude", "categorical", "group", "match_case")
+FORMAT_KEYS = ("separator", "decimal", "thousands", "skip_rows", "encoding", "header", "missing")
+# Besides the keys that every dataset reads. Any other is refused, and left out of a run's identity.
+KEYS_READ = {
+    "folder": ("root", *IMAGE_KEYS, *SPLIT_KEYS),
+    "imagenet": ("root", *IMAGE_KEYS, *SPLIT_KEYS),
+    "table": ("path", "test_path", *COLUMN_KEYS, *FORMAT_KEYS, *SPLIT_KEYS),
+    "arrays": ("path", "group", *SPLIT_KEYS),
+    "text": ("path", "context", "test_fraction"),
+}
 
 
 def path_of(name: str) -> Path:
-    """A `package:` path is one of the files that we ship."""
+    """The file or folder that a key names. After `package:`, it is one that we ship."""
     if name.startswith("package:"):
         return FILES / name.removeprefix("package:")
     return Path(name).expanduser()
@@ -65,7 +77,7 @@ def cifar100(cache: str) -> Source:
 
 
 def __getattr__(name: str) -> Any:
-    """The rest have files of their own, whose imports the default run need not wait for."""
+    """Import the other loaders on demand, so that the default run need not wait for pandas."""
     if name not in IN_OTHER_FILES:
         raise AttributeError(name)
     return import_module(f"early_late.data.{IN_OTHER_FILES[name]}").load
@@ -79,10 +91,15 @@ def _from_torchvision(name: str, cache_folder: str) -> Source:
     try:
         # torchvision narrates every mirror that it tries.
         with FileLock(cache / f"{name}.lock"), contextlib.redirect_stdout(io.StringIO()):
-            parts = [_downloaded(kind, cache, train) for train in (True, False)]
-    except (OSError, RuntimeError) as error:
+            parts = [kind(cache, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
+        files, folder = getattr(kind, "url", ""), cache
+        if hasattr(kind, "resources"):
+            files = f"{', '.join(file for file, _ in kind.resources)} from {kind.mirrors[0]}"
+            folder = cache / name / "raw"
         raise UserError(
-            f"Could not download {name}: {first_line(error)}\n{_by_hand(kind, cache)}"
+            f"Could not download or read {name}: {first_line(error)}\n"
+            f"Put {files} into {folder}, and delete any damaged files of {name} there."
         ) from error
     splits = []
     for part in parts:
@@ -90,26 +107,6 @@ def _from_torchvision(name: str, cache_folder: str) -> Source:
         images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
         splits.append(_split(images, np.asarray(part.targets), part.classes))
     return Source(splits[0], splits[1])
-
-
-def _downloaded(kind: Any, cache: Path, train: bool) -> Any:
-    try:
-        return kind(cache, train=train, download=True)
-    except (RuntimeError, ValueError, TypeError):
-        # torchvision checks MNIST's archives, but trusts what it has unpacked from them.
-        archives = list((cache / kind.__name__ / "raw").glob("*.gz"))
-        if not archives:
-            raise
-        for archive in archives:
-            archive.with_suffix("").unlink(missing_ok=True)
-        return kind(cache, train=train, download=True)
-
-
-def _by_hand(kind: Any, cache: Path) -> str:
-    if hasattr(kind, "resources"):
-        names = ", ".join(name for name, _ in kind.resources)
-        return f"Put {names} from {kind.mirrors[0]} into {cache / kind.__name__ / 'raw'}."
-    return f"Put {kind.url} into {cache}."
 
 
 def _split(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> TensorSplit:

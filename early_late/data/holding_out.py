@@ -1,47 +1,22 @@
 """Holding examples out, so that nothing in them was seen in training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import Stream, generator
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.copies import neighbours_are_alike
 from early_late.data.splits import Source, Split
 
 METHODS = ("random", "ordered", "group")
-ALIKE = "Neighbouring examples are far more alike than others, so a random split may leak"
-CHOOSE_A_SPLIT = (
-    "dataset.split=ordered for a series in time, dataset.split=group for several examples of one "
-    "subject (in a table, with dataset.group=COLUMN), or dataset.split=random if they are only "
-    "sorted"
-)
 
 
-@dataclass(frozen=True)
-class Splitting:
-    """The dataset's keys of these names."""
-
-    split: str | None
-    test_fraction: float
-    split_seed: int
-    evaluate_on: str
-    allow_copies: bool
-
-    def __post_init__(self) -> None:
-        if self.split not in (None, *METHODS):
-            raise UserError(f"dataset.split must be one of {', '.join(METHODS)}, not {self.split}.")
-
-    def is_ambiguous_for(self, splits: Mapping[str, Split]) -> bool:
-        """Whether we would split at random, unasked, where that may leak."""
-        has_both = "validation" in splits and "test" in splits
-        we_split = len(splits) == 1 or (self.evaluate_on == "validation" and not has_both)
-        return self.split is None and we_split and neighbours_are_alike(splits["train"])
-
-
-def check_group_key(split: str | None, group: str | None) -> None:
-    if (split == "group") != (group is not None):
+def check_group_key(config: DatasetConfig) -> None:
+    if (config.split == "group") != (config.group is not None):
         raise UserError("dataset.split=group and dataset.group=NAME go together. Give both.")
 
 
@@ -56,33 +31,41 @@ def with_copies(splits: Mapping[str, Split], copies: np.ndarray) -> dict[str, Sp
     return {name: replace(split, copies=parts[name]) for name, split in splits.items()}
 
 
-def source_from(splits: Mapping[str, Split], how: Splitting) -> Source:
-    """From "train", and any of "validation" and "test"."""
-    return Source(splits["train"], splits.get("test"), splits.get("validation"), how)
+def source_from(splits: Mapping[str, Split], config: DatasetConfig, **details: Any) -> Source:
+    """A source that we split further, from "train" and any of "validation" and "test"."""
+    if config.split not in (None, *METHODS):
+        raise UserError(f"dataset.split must be one of {', '.join(METHODS)}, not {config.split}.")
+    return Source(splits["train"], splits.get("test"), splits.get("validation"), config, **details)
 
 
 def split_up(source: Source) -> Source:
     """Hold out a test split where there is none, and keep what training has out of the others."""
-    splits, how, notes = source.splits, source.splitting, source.notes
-    if how is None:
+    splits, config, notes = source.splits, source.splitting, source.notes
+    if config is None:
         return source
-    if how.is_ambiguous_for(splits):
-        raise UserError(f"{ALIKE}.\nAdd {CHOOSE_A_SPLIT}.")
-    if how.split == "group" and splits["train"].groups is None:
+    we_split = len(splits) == 1 or (config.evaluate_on == "validation" and len(splits) == 2)
+    if config.split is None and we_split and neighbours_are_alike(splits["train"]):
+        raise UserError(
+            "Neighbouring examples are far more alike than others, so a random split may leak.\n"
+            "Add dataset.split=ordered for a series in time, dataset.split=group for several "
+            "examples of one subject (in a table, with dataset.group=COLUMN), or "
+            "dataset.split=random if they are only sorted."
+        )
+    if config.split == "group" and splits["train"].groups is None:
         raise UserError("This dataset names no groups. Give it a test split of its own instead.")
-    if how.allow_copies:
+    if config.allow_copies:
         splits = {name: replace(split, copies=None) for name, split in splits.items()}
-    train, ordered = splits["train"], how.split == "ordered"
+    train, ordered = splits["train"], config.split == "ordered"
     if train.copies is not None and (repeats := len(train) - len(np.unique(train.copies))):
         notes.append(f"{repeats:,} examples are copies of others. No copy is on both sides.")
     if len(splits) == 1:
-        size = max(1, int(len(train) * how.test_fraction + 1e-9))
-        train, test = hold_out(train, size, how.split_seed, ordered)
+        size = max(1, int(len(train) * config.test_fraction + 1e-9))
+        train, test = hold_out(train, size, config.split_seed, ordered)
         held_out = {"test": test}
     else:
         held_out = {name: splits[name] for name in ("validation", "test") if name in splits}
         if not ordered:  # so that dataset.train_size takes from every class
-            train = train.subset(generator(how.split_seed, Stream.SPLIT).permutation(len(train)))
+            train = train.subset(generator(config.split_seed, Stream.SPLIT).permutation(len(train)))
     seen = [train]
     for name, split in held_out.items():
         held_out[name] = without_leaks(split, name, seen, notes)
@@ -137,7 +120,7 @@ def leaks(examples: Split, seen: list[Split]) -> np.ndarray:
 
 
 def without_leaks(examples: Split, name: str, seen: list[Split], notes: list[str]) -> Split:
-    """Adds to `notes` how many were left out."""
+    """Leave out the examples that leak, and add their number to `notes`."""
     found = leaks(examples, seen)
     if not found.any():
         return examples

@@ -20,6 +20,7 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import bind_part, find_target
 from early_late.config.schema import AugmentConfig, Config
+from early_late.data.datasets import KEYS_READ
 from early_late.data.holding_out import cut_up, hold_out, leaks, split_up, without_leaks
 from early_late.data.splits import Inputs, Request, Source, Split, moments
 from early_late.data.user_dataset import source_of
@@ -122,7 +123,7 @@ def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
 
 
 def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | None = None) -> Data:
-    """`task` says how to read the targets. If it is empty, the data decides."""
+    """Read, split and standardise a dataset. If `task` is empty, the targets decide it."""
     decided_by_data = _loaded.get((repr(config), earlier, ""))
     if decided_by_data and decided_by_data.source.task == task:
         return decided_by_data
@@ -135,13 +136,15 @@ def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | Non
 
 
 def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Source:
-    if earlier and earlier.read:
-        with as_user_error(f"Cannot load dataset={config.name}"):
-            return earlier.read(config)
-    load = bind_part("dataset", config, {} if config._target_ else {"task": task})
+    offered = {}
+    if not config._target_:
+        nulls = [key for key in KEYS_READ.get(config.name, ()) if getattr(config, key) is None]
+        config = replace(config, **{key: getattr(DatasetConfig, key) for key in nulls})
+        offered = {"config": config, "task": task}
+    load = bind_part("dataset", config, offered)
     # The seed is for a user's random_split, say.
     with as_user_error(f"Cannot load dataset={config.name}"), seeded(config.split_seed):
-        given = load()
+        given = earlier.read(config) if earlier and earlier.read else load()
     source = given if isinstance(given, Source) else source_of(given, config, task)
     if task not in ("", source.task):
         raise UserError(
@@ -171,9 +174,8 @@ def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None)
         raise UserError(f"Training needs 2 examples or more, and the splits leave {len(train)}.")
     if train.classes:
         _note_unseen_classes(train, held_out, source)
-    scaling: dict[str, Any] = dict(
-        zip(("mean", "std"), _input_statistics(train, config), strict=True)
-    )
+    scaling: dict[str, Any] = {}
+    scaling["mean"], scaling["std"] = _input_statistics(train, config)
     if source.task == "regression":
         targets = torch.from_numpy(train.known_targets())
         scaling["target_mean"], scaling["target_std"] = moments(targets.split(1024))
@@ -220,7 +222,7 @@ def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
 
 
 def _note_unseen_classes(train: Split, held_out: Split, source: Source) -> None:
-    """An ordered split, or the user's own, may leave a class out of training."""
+    """Note held-out classes that training lacks, as after an ordered split of sorted data."""
     known, targets = train.known_targets(), held_out.known_targets()
     is_new = ~np.isin(targets, known)
     if len(known) == len(train) and is_new.any():

@@ -12,12 +12,12 @@ from torch import Tensor
 from early_late.base.errors import UserError
 from early_late.data import items
 from early_late.data.arrays import as_inputs
-from early_late.data.images import decoding as images
+from early_late.data.images.decoding import as_tensor, centre_crop, open_image
 from early_late.data.splits import Inputs
 
 
 def prepare_inputs(inputs: Any, preprocessing: dict[str, Any]) -> Inputs:
-    """`preprocessing` is Data.preprocessing, as a run's checkpoint holds it."""
+    """Turn a user's inputs into a batch, by the Data.preprocessing that a checkpoint holds."""
     encoding, shape = preprocessing["encoding"], tuple(preprocessing["facts"]["input_shape"])
     if encoding["kind"] == "items":
         return _from_items(inputs, shape)
@@ -28,7 +28,7 @@ def prepare_inputs(inputs: Any, preprocessing: dict[str, Any]) -> Inputs:
 
         batch = encode_further_rows(inputs, encoding)
     elif encoding["kind"] == "images" and not isinstance(inputs, np.ndarray | Tensor):
-        batch = _from_images(inputs, images.Decoding(**encoding["decoding"]))
+        batch = _from_images(inputs, encoding["decoding"])
     else:
         batch = _from_array(np.asarray(inputs), shape, preprocessing["holds_pixels"])
     mean, std = preprocessing["mean"], preprocessing["std"]
@@ -44,10 +44,11 @@ def _from_array(array: np.ndarray, shape: tuple[int, ...], holds_pixels: bool) -
     return batch
 
 
-def _from_images(inputs: Any, decoding: images.Decoding) -> Tensor:
+def _from_images(inputs: Any, decoding: dict[str, Any]) -> Tensor:
     files = [inputs] if isinstance(inputs, str | Path | Image.Image) else inputs
-    opened = (images.open_image(file, decoding.channels, decoding.pixel_range) for file in files)
-    return torch.stack([images.as_tensor(images.centre_crop(image, decoding)) for image in opened])
+    opened = (open_image(file, decoding["channels"], decoding.get("pixel_range")) for file in files)
+    size, fraction = decoding["image_size"], decoding["crop_fraction"]
+    return torch.stack([as_tensor(centre_crop(image, size, fraction)) for image in opened])
 
 
 def _from_text(inputs: Any, context: int) -> Tensor:

@@ -4,18 +4,16 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from early_late.base.randomness import seeded
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
 from early_late.data import augment as augmentations
-
-if TYPE_CHECKING:
-    from early_late.data.holding_out import Splitting
 
 Inputs = Tensor | dict[str, Tensor]  # a dict goes to the model as keyword arguments
 Batches = Generator[tuple[Inputs, Tensor], None, None]
@@ -58,7 +56,7 @@ class Split(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the examples do, and not when they move."""
+        """A hash that changes when the examples do, and not when their files move."""
 
     @abstractmethod
     def known_targets(self) -> np.ndarray:
@@ -171,7 +169,7 @@ class Source:
     train: Split
     test: Split | None
     validation: Split | None = None
-    splitting: "Splitting | None" = None  # how we split it further, unless it is used as it is
+    splitting: DatasetConfig | None = None  # the keys by which we split it further, if we do
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     task: str = "classification"  # that its targets are for
     vocab_size: int = 0  # where the inputs are token ids
@@ -191,7 +189,7 @@ def as_point(example: Tensor) -> np.ndarray | None:
 
 
 def send(value: Any, device: torch.device) -> Any:
-    """Only CUDA is not waited for: MPS may read a tensor after its memory has been reused."""
+    """Copy to the device; non-blocking on CUDA only, since MPS may read memory that was reused."""
     if isinstance(value, dict):
         return {key: send(tensor, device) for key, tensor in value.items()}
     return value.to(device, non_blocking=device.type == "cuda")

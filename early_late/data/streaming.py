@@ -1,7 +1,6 @@
 """Batches that are made on the fly, in a DataLoader's workers or in this process."""
 
 import signal
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 def streamed(
     make_batch: MakeBatch, requests: Iterable[Request], workers: int, device: torch.device
 ) -> Batches:
-    """A worker makes a whole batch from its request, so their number changes nothing."""
+    """Make each batch whole from its request, so that the number of workers changes nothing."""
     loader = DataLoader(
         _ByRequest(make_batch),
         batch_size=None,
@@ -30,9 +29,9 @@ def streamed(
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # or starting the loader would draw from the masks' stream
         # Any other start method fails inside a joblib worker.
-        multiprocessing_context="fork" if workers and sys.platform != "win32" else None,
+        multiprocessing_context="fork" if workers else None,
     )
-    # A new worker inherits the block. Without it, a signal before _outlive_signals would kill it.
+    # A new worker inherits the block. Without it, a signal before _start_worker would kill it.
     blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         batches = iter(loader)
@@ -57,11 +56,7 @@ class _ByRequest(Dataset):
 
 def _start_worker(number: int) -> None:
     return_freed_memory()
-    _outlive_signals()
-
-
-def _outlive_signals() -> None:
-    """Signals reach the whole process group, and the trainer needs a moment to save."""
+    # Signals reach the whole process group, and the trainer needs a moment to save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(30))

@@ -3,16 +3,18 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from early_late.base.errors import UserError
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
 from early_late.data.datasets import holds_our_results, path_of
-from early_late.data.holding_out import Splitting, source_from
+from early_late.data.holding_out import source_from
 from early_late.data.splits import Batches, Request, Source, Split, send
 
 MAP_FROM_BYTES = 16 << 20  # a larger file is memory-mapped, and the smaller ones share one array
@@ -61,19 +63,13 @@ class TextSplit(Split):
         return windows
 
 
-def load(
-    path: str | None,
-    context: int,
-    test_fraction: float,
-    evaluate_on: str,
-    split_seed: int,
-    task: str,
-) -> Source:
-    if not path:
+def load(config: DatasetConfig, task: str) -> Source:
+    if not config.path:
         raise UserError("dataset=text needs dataset.path=FILE, or a folder of files.")
     if task not in ("", "language"):
         raise UserError(f"dataset=text has no targets for {task}. Use task=language.")
-    files, notes = _text_files(path_of(path))
+    context, test_fraction = cast(int, config.context), config.test_fraction
+    files, notes = _text_files(path_of(config.path))
     sizes = {file: file.stat().st_size for file in files}
     if sum(sizes.values()) // context > MAX_WINDOWS:
         raise UserError(
@@ -92,7 +88,7 @@ def load(
     for file in (*small, *large):
         end, held_out = begin + sizes[file], int(sizes[file] * test_fraction)
         test_from = end - held_out
-        validation_from = test_from - held_out if evaluate_on == "validation" else test_from
+        validation_from = test_from - held_out if config.evaluate_on == "validation" else test_from
         bounds = (begin, max(begin, validation_from), test_from, end)
         for part, first, last in zip(starts.values(), bounds, bounds[1:], strict=False):
             part.append(np.arange(first, last - context, context))  # no window passes `last`
@@ -108,14 +104,15 @@ def load(
     }
     # Files that are too short for a held-out window only train, which must stay the exception.
     too_short = sum(size for size in sizes.values() if int(size * test_fraction) <= context)
-    if too_short > begin / 5 or not (len(splits["train"]) and len(splits[evaluate_on])):
+    if too_short > begin / 5 or not (len(splits["train"]) and len(splits[config.evaluate_on])):
         raise UserError(
             f"The files are too short to hold out windows of {context} bytes from their ends. "
             "Lower dataset.context, raise dataset.test_fraction, or join small files into one."
         )
     notes.append(f"{begin:,} bytes in {len(files):,} files, in windows of {context}.")
-    source = source_from(splits, Splitting(None, test_fraction, split_seed, evaluate_on, True))
-    return replace(source, notes=notes, task="language", vocab_size=256, encoding={"kind": "text"})
+    return source_from(
+        splits, config, notes=notes, task="language", vocab_size=256, encoding={"kind": "text"}
+    )
 
 
 def _text_files(path: Path) -> tuple[list[Path], list[str]]:

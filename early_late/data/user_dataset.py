@@ -19,7 +19,7 @@ from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
 from early_late.data import items
 from early_late.data.copies import copies_among, keys_of
-from early_late.data.holding_out import Splitting, source_from, with_copies
+from early_late.data.holding_out import source_from, with_copies
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task
@@ -69,9 +69,8 @@ class DatasetSplit(Split):
     def known_targets(self) -> np.ndarray:
         stride = self.reading.stride
         read = self.indices[self.indices % stride == 0] // stride
-        return self._stacked(
-            [self.reading.targets[index] for index in read] or self.reading.targets
-        )
+        targets = self.reading.targets
+        return self._stacked([targets[index] for index in read] or targets)
 
     def batches(
         self, requests: Iterable[Request], augment: AugmentConfig, device: torch.device
@@ -106,7 +105,7 @@ class DatasetSplit(Split):
 
 
 def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
-    """`given` is what the user's function returned."""
+    """Read the Dataset, or the dict of them, that the user's function has returned."""
     datasets = _by_split(given)
     with seeded(0):
         if not task and items.holds_tokens(datasets["train"]):
@@ -133,14 +132,8 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
         splits = {name: replace(split, classes=classes) for name, split in splits.items()}
     # Many a Dataset has an argument named split, and that key is then its own.
     method = None if "split" in parameters_of("dataset", config) else config.split
-    how = Splitting(
-        method,
-        config.test_fraction,
-        config.split_seed,
-        config.evaluate_on,
-        bool(config.allow_copies),
-    )
-    source = source_from(with_copies(splits, _copies(datasets, readings)), how)
+    config = replace(config, split=method)
+    source = source_from(with_copies(splits, _copies(datasets, readings)), config)
     source.task, source.encoding = task, {"kind": "items"}
     source.vocab_size = max(reading.vocab_size for reading in readings.values())
     if readings["train"].stride > 1:
@@ -190,8 +183,8 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
     item_bytes = _check_repeatable(dataset, reader)
     stride = 1 + len(dataset) * item_bytes // MAX_READ_BYTES
     keeping = len(dataset) * item_bytes <= MAX_KEPT_BYTES
-    content, kept, targets, shapes, highest_id = hashlib.sha256(), [], [], set(), -1
-    keys = []
+    content, shapes, highest_id = hashlib.sha256(), set(), -1
+    keys, targets, kept = [], [], []
     with seeded(0):
         random_state = _random_state()
         for index in range(0, len(dataset), stride):
@@ -203,9 +196,8 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
             keys.append(keys_of([b"".join(array.tobytes() for array in inputs.values())])[0])
             ids = items.token_ids(inputs)
             if ids is not None:
-                highest_id = max(
-                    highest_id, ids.max(), target.max() if reader.task == "language" else 0
-                )
+                highest_target = target.max() if reader.task == "language" else 0
+                highest_id = max(highest_id, ids.max(), highest_target)
             shapes.add(next(iter(inputs.values())).shape if ids is None else ids.shape)
             targets.append(target.copy())
             if keeping:

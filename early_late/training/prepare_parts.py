@@ -22,6 +22,7 @@ from early_late.config.parts import (
     unused_arguments,
 )
 from early_late.config.schema import Config
+from early_late.data.datasets import KEYS_READ, SPLIT_KEYS
 from early_late.data.load import Data
 from early_late.dropout.schedules import shortest_cutoff
 from early_late.tasks.metric import LOSS, Metric
@@ -34,11 +35,14 @@ TRIED_STEPS = 2000  # of a schedule: the first so many, and as many spread over 
 def unused_keys(config: Config) -> list[str]:
     """The keys that this run's parts do not take. To set one is an error, except for a schedule."""
     unused = []
+    read = KEYS_READ.get(config.dataset.name, ())
+    if config.dataset._target_:
+        read = ("workers", *SPLIT_KEYS)  # by data/user_dataset.py
     for key in unused_arguments("dataset", config.dataset):
-        if config.dataset._target_ and key in ("workers", "test_fraction", "split", "allow_copies"):
-            continue  # data/user_dataset.py takes these
+        if key in read:
+            continue
         if getattr(config.dataset, key) not in (None, getattr(DatasetConfig, key)):
-            owners = [name for name in ("folder", "table", "text") if _dataset_takes(name, key)]
+            owners = [name for name in ("folder", "table", "text") if key in KEYS_READ[name]]
             raise UserError(
                 f"dataset.{key} has no effect on {config.dataset.name}. Remove it, or use "
                 f"dataset={' or '.join(owners)}."
@@ -213,10 +217,6 @@ def check_optimizer(config: Config, model: nn.Module) -> None:
 def share_of(epochs: int, share: float) -> float:
     """Rounded, so that a sixth of 12 is 2 and not 2.0000000004."""
     return float(f"{share * epochs:.4g}")
-
-
-def _dataset_takes(name: str, key: str) -> bool:
-    return key in parameters_of("dataset", DatasetConfig(name))
 
 
 def _cutoff_epoch(config: Config, epochs: int, steps_per_epoch: int) -> float:

@@ -1,6 +1,5 @@
 """The built-in image sets, augmentation, and users' folders."""
 
-import gzip
 import shutil
 import struct
 import urllib.error
@@ -72,7 +71,7 @@ def test_a_split_is_a_stratified_partition(counts, fraction, seed):
     assert set(labels[kept]) == set(labels)
 
 
-def test_torchvision_sets_load_from_the_cache_and_a_cut_file_is_unpacked_again(monkeypatch):
+def test_torchvision_sets_load_from_the_cache_and_a_cut_file_is_refused(refused):
     raw = Path("cache/MNIST/raw")
     raw.mkdir(parents=True)
     pixels = np.random.default_rng(0).integers(0, 256, (6, 28, 28), dtype=np.uint8)
@@ -86,12 +85,9 @@ def test_torchvision_sets_load_from_the_cache_and_a_cut_file_is_unpacked_again(m
     data = load.load_data(DatasetConfig("mnist", cache="cache"))
     assert np.array_equal(data.train.inputs[:, 0], pixels)
 
-    for path in list(raw.iterdir()):
-        path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes()))
-    monkeypatch.setattr(torchvision.datasets.utils, "download_url", lambda *_, **__: None)
     (raw / "train-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 6, 28, 28) + bytes(99))
     load._loaded.clear()
-    assert load.load_data(DatasetConfig("mnist", cache="cache")).fingerprint == data.fingerprint
+    assert "delete any damaged" in refused("train", "dataset=mnist", "dataset.cache=cache")
 
 
 def test_cifar_images_get_their_channels_first(monkeypatch):

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from early_late import load_run
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data import load, text
 from early_late.models.gpt import GPT
 
@@ -30,7 +31,8 @@ def test_no_window_crosses_a_split_or_a_file(tmp_path_factory, sizes, context, m
         (folder / f"{number}.txt").write_bytes((3 + 3 * number + parts).astype(np.uint8).tobytes())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "MAP_FROM_BYTES", 150 if mapped else 10**6)
-        source = text.load(str(folder), context, 0.2, "validation", 0, "")
+        config = DatasetConfig("text", path=str(folder), context=context, evaluate_on="validation")
+        source = text.load(config, "")
     for part, split in enumerate((source.train, source.validation, source.test)):
         windows = split._windows(split.starts)
         assert len(windows) > 0

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from early_late.base.errors import UserError
 from early_late.base.files import hash_of_texts, make_folder, replacing
 from early_late.data.copies import keys_of
 from early_late.data.images.decoding import FileSplit, range_of_wide_pixels
@@ -21,13 +20,12 @@ MAX_READ_BYTES = 2 << 30  # of a larger set, only a sample is read before traini
 
 def digests(paths: list[str]) -> tuple[np.ndarray, bool]:
     """Eight bytes a file, which survive a copy elsewhere; and whether only some files were read."""
-    with _naming_the_file():
-        sizes = [Path(path).stat().st_size for path in paths]
-        stride = 1 + sum(sizes) // MAX_READ_BYTES
-        keys = keys_of(
-            os.fsencode(f"{Path(path).name} {size}") if index % stride else Path(path).read_bytes()
-            for index, (path, size) in enumerate(zip(paths, sizes, strict=True))
-        )
+    sizes = [Path(path).stat().st_size for path in paths]
+    stride = 1 + sum(sizes) // MAX_READ_BYTES
+    keys = keys_of(
+        os.fsencode(f"{Path(path).name} {size}") if index % stride else Path(path).read_bytes()
+        for index, (path, size) in enumerate(zip(paths, sizes, strict=True))
+    )
     return keys, stride > 1
 
 
@@ -35,7 +33,7 @@ def pixel_range(files: FileSplit) -> tuple[float, float] | None:
     """What becomes black and what white, in images of more than 8 bits. None if there are none."""
 
     def measure() -> np.ndarray:
-        stride = 1 + _sizes(files).sum() // MAX_READ_BYTES
+        stride = 1 + _total_bytes(files) // MAX_READ_BYTES
         ranges = [range_of_wide_pixels(files.path(i)) for i in range(0, len(files), stride)]
         wide = np.array([found for found in ranges if found])
         if not len(wide):
@@ -68,30 +66,15 @@ def decoded(files: FileSplit) -> TensorSplit:
     )
 
 
-def checked(files: FileSplit, find_copies: bool) -> FileSplit:
-    """Find unreadable images and copies, by decoding every file where that is affordable."""
-    if _sizes(files).sum() <= MAX_READ_BYTES:
-        copies = _cached(files, "keys", lambda: keys_of(i.tobytes() for i in _decode_all(files)))
-    elif find_copies:
-        copies = _cached(files, "file-keys", lambda: _equal_files(files))
-    else:
+def checked(files: FileSplit) -> FileSplit:
+    """Find unreadable images and copies by decoding every file. In a large set, compare bytes."""
+    if _total_bytes(files) <= MAX_READ_BYTES:
+        contents = (image.tobytes() for image in _decode_all(files))
+    elif files.config.allow_copies:
         return files
-    return replace(files, copies=copies)
-
-
-def _equal_files(files: FileSplit) -> np.ndarray:
-    """A file is opened only if another has its size, and read whole only if it begins alike."""
-    keys = _sizes(files).astype(np.uint64)
-
-    def start_of(index: int, length: int) -> bytes:
-        with _naming_the_file(), files.path(index).open("rb") as file:
-            return keys[index].tobytes() + file.read(length)
-
-    for length in (4096, -1):
-        _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        shared = np.flatnonzero(counts[which] > 1)
-        keys[shared] = keys_of(start_of(index, length) for index in shared.tolist())
-    return keys
+    else:
+        contents = (files.path(index).read_bytes() for index in range(len(files)))
+    return replace(files, copies=_cached(files, "keys", lambda: keys_of(contents)))
 
 
 def _cached(files: FileSplit, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -111,8 +94,8 @@ def _cached(files: FileSplit, name: str, compute: Callable[[], np.ndarray]) -> n
     return result
 
 
-def _sizes(files: FileSplit) -> np.ndarray:
-    return np.array([stat.st_size for stat in map(os.stat, files.paths)])
+def _total_bytes(files: FileSplit) -> int:
+    return sum(stat.st_size for stat in map(os.stat, files.paths))
 
 
 def _decode_all(files: FileSplit) -> Iterator[np.ndarray]:
@@ -120,11 +103,3 @@ def _decode_all(files: FileSplit) -> Iterator[np.ndarray]:
         for start in range(0, len(files), 256):  # map() would queue every image at once
             images = pool.map(files.plain, range(start, min(start + 256, len(files))))
             yield from (image.numpy() for image in images)
-
-
-@contextmanager
-def _naming_the_file() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read the image {error.filename}: {error.strerror}.") from error

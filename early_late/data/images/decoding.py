@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,25 +16,13 @@ from torch import Tensor
 
 from early_late.base.errors import UserError, first_line
 from early_late.base.randomness import seeded
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
 from early_late.data.augment import distort, erase, mix, papers_randaugment
 from early_late.data.splits import Batches, Request, Split, as_point, moments
 from early_late.data.streaming import streamed
 
 STATISTICS_SAMPLE = 1000
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """The dataset's keys of these names."""
-
-    image_size: int
-    channels: int
-    crop_fraction: float
-    workers: int | None
-    cache: str
-    paper_augmentation: bool
-    pixel_range: tuple[float, float] | None = None  # no key: it is measured on the set
 
 
 @contextmanager
@@ -81,9 +70,8 @@ def open_image(
         return image.convert("L" if channels == 1 else "RGB")
 
 
-def centre_crop(image: Image.Image, config: Decoding) -> Image.Image:
-    size = (config.image_size, config.image_size)
-    return ImageOps.fit(image, size, Image.Resampling.BICUBIC, (1 - config.crop_fraction) / 2)
+def centre_crop(image: Image.Image, size: int, fraction: float) -> Image.Image:
+    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC, (1 - fraction) / 2)
 
 
 def as_tensor(image: Image.Image) -> Tensor:
@@ -95,7 +83,8 @@ class FileSplit(Split):
     per_example = ("paths", "digests", "targets")
     stored_name = "FileSplit"
 
-    config: Decoding
+    config: DatasetConfig
+    pixel_range: tuple[float, float] | None = None  # of images with more than 8 bits
     # NumPy arrays, because forked workers would slowly copy lists of Python objects.
     paths: np.ndarray
     digests: np.ndarray
@@ -111,8 +100,8 @@ class FileSplit(Split):
         digest = hashlib.sha256(self.digests.tobytes() + self.targets.tobytes())
         if not self.config.paper_augmentation:
             digest.update(b"augmented by the batch")
-        if self.config.pixel_range:
-            digest.update(repr(self.config.pixel_range).encode())
+        if self.pixel_range:
+            digest.update(repr(self.pixel_range).encode())
         return digest.hexdigest()
 
     def known_targets(self) -> np.ndarray:
@@ -126,10 +115,16 @@ class FileSplit(Split):
         return Path(os.fsdecode(self.paths[index]))
 
     def image(self, index: int) -> Image.Image:
-        return open_image(self.path(index), self.config.channels, self.config.pixel_range)
+        return open_image(self.path(index), self.shape[0], self.pixel_range)
 
     def plain(self, index: int) -> Tensor:
-        return as_tensor(centre_crop(self.image(index), self.config))
+        return as_tensor(self._cropped(self.image(index)))
+
+    def encoding(self) -> dict[str, Any]:
+        """What a checkpoint keeps to decode further images alike."""
+        keys = ("image_size", "channels", "crop_fraction")
+        decoding = {key: getattr(self.config, key) for key in keys}
+        return {"kind": "images", "decoding": decoding | {"pixel_range": self.pixel_range}}
 
     def statistics(self) -> tuple[Tensor, Tensor]:
         # The training split is shuffled, so its start is a fair sample.
@@ -141,47 +136,38 @@ class FileSplit(Split):
         workers, threads = self.config.workers, torch.get_num_threads()
         if workers is None:  # on a single core, a worker would only take turns with training
             workers = 0 if threads == 1 and device.type == "cpu" else threads
-        return streamed(_Decoder(self, augment), requests, workers, device)
+        return streamed(partial(self._batch, augment), requests, workers, device)
 
-
-@dataclass
-class _Decoder:
-    split: FileSplit
-    augment: AugmentConfig
-
-    def __call__(self, request: Request) -> tuple[Tensor, Tensor]:
-        labels = torch.from_numpy(self.split.targets[request.indices])
-        if request.seed is None:
-            return self._standardise(self._plain(request.indices)), labels
-        with seeded(request.seed):
-            if self.split.config.paper_augmentation:
-                transform = self._papers_transform()
-                each = [as_tensor(transform(self.split.image(i))) for i in request.indices]
-                images = torch.stack(each)
+    def _batch(self, augment: AugmentConfig, request: Request) -> tuple[Tensor, Tensor]:
+        indices, seed = request
+        labels = torch.from_numpy(self.targets[indices])
+        mean, std = cast(Tensor, self.mean).float(), cast(Tensor, self.std).float()
+        if seed is None:
+            return self._plain_batch(indices).float().sub_(mean).div_(std), labels
+        with seeded(seed):
+            if self.config.paper_augmentation:
+                transform = self._papers_transform(augment, mean)
+                images = torch.stack([as_tensor(transform(self.image(i))) for i in indices])
             else:  # as for a set in memory
-                images = distort(self._plain(request.indices), self.augment, self._mean)
-            inputs = erase(self._standardise(images), self.augment.erase)
-            return mix(inputs, labels, self.augment, len(self.split.classes))
+                images = distort(self._plain_batch(indices), augment, mean)
+            inputs = erase(images.float().sub_(mean).div_(std), augment.erase)
+            return mix(inputs, labels, augment, len(self.classes))
 
-    @property
-    def _mean(self) -> Tensor:
-        return cast(Tensor, self.split.mean).float()
+    def _plain_batch(self, indices: np.ndarray) -> Tensor:
+        return torch.stack([self.plain(index) for index in indices])
 
-    def _plain(self, indices: np.ndarray) -> Tensor:
-        return torch.stack([self.split.plain(index) for index in indices])
+    def _cropped(self, image: Image.Image) -> Image.Image:
+        return centre_crop(image, self.shape[-1], cast(float, self.config.crop_fraction))
 
-    def _standardise(self, images: Tensor) -> Tensor:
-        return images.float().sub_(self._mean).div_(cast(Tensor, self.split.std).float())
-
-    def _papers_transform(self) -> Any:
+    def _papers_transform(self, augment: AugmentConfig, mean: Tensor) -> Any:
         from torchvision import transforms
 
-        config, bicubic = self.split.config, transforms.InterpolationMode.BICUBIC
-        steps: list[Any] = [lambda image: centre_crop(image, config)]
-        if self.augment.crop:
-            steps = [transforms.RandomResizedCrop(config.image_size, interpolation=bicubic)]
-        if self.augment.flip:
+        steps: list[Any] = [self._cropped]
+        if augment.crop:
+            bicubic = transforms.InterpolationMode.BICUBIC
+            steps = [transforms.RandomResizedCrop(self.shape[-1], interpolation=bicubic)]
+        if augment.flip:
             steps.append(transforms.RandomHorizontalFlip())
-        if self.augment.randaugment:
-            steps.append(papers_randaugment(self.augment.randaugment, self._mean, config.channels))
+        if augment.randaugment:
+            steps.append(papers_randaugment(augment.randaugment, mean, self.shape[0]))
         return transforms.Compose(steps)

@@ -2,69 +2,50 @@
 
 import os
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from early_late.base.errors import UserError
-from early_late.data.holding_out import Splitting, cut_up, source_from
+from early_late.base.errors import UserError, listed
+from early_late.config.dataset_keys import DatasetConfig
+from early_late.data.holding_out import cut_up, source_from
 from early_late.data.images import cache as image_cache
-from early_late.data.images.decoding import Decoding, FileSplit
+from early_late.data.images.decoding import FileSplit
 from early_late.data.images.layout import Classes, Layout
-from early_late.data.splits import Source, Split
+from early_late.data.splits import Source
 
 MAX_DECODED_BYTES = 1 << 30  # larger sets are streamed
 
 
-def load(
-    root: str | None,
-    image_size: int,
-    channels: int,
-    crop_fraction: float,
-    stream: bool | None,
-    paper_augmentation: bool,
-    workers: int | None,
-    cache: str,
-    split: str | None,
-    test_fraction: float,
-    split_seed: int,
-    evaluate_on: str,
-    allow_copies: bool,
-) -> Source:
-    if not root:
+def load(config: DatasetConfig) -> Source:
+    if not config.root:
         raise UserError("This dataset needs dataset.root=FOLDER.")
-    top = Path(root).expanduser()
-    if not top.is_dir():
-        raise UserError(f"dataset.root={top} is not a folder.")
-    how = Splitting(split, test_fraction, split_seed, evaluate_on, allow_copies)
-    config = Decoding(image_size, channels, crop_fraction, workers, cache, paper_augmentation)
-    layout = Layout(Path(cache).expanduser())
-    folders = layout.splits_in(top)
-    scanned = {name: _scan(classes, layout, config, split) for name, classes in folders.items()}
+    root = Path(config.root).expanduser()
+    if not root.is_dir():
+        raise UserError(f"dataset.root={root} is not a folder.")
+    layout = Layout(Path(config.cache).expanduser())
+    folders = layout.splits_in(root)
+    scanned = {name: _scan(classes, layout, config) for name, classes in folders.items()}
 
     files = _joined(list(scanned.values()))
-    files.config = replace(config, pixel_range=image_cache.pixel_range(files))
+    files.pixel_range = image_cache.pixel_range(files)
+    stream = config.stream
     if stream is None:
-        stream = paper_augmentation or is_large(files)
-    examples = (
-        image_cache.checked(files, not allow_copies) if stream else image_cache.decoded(files)
-    )
+        stream = config.paper_augmentation or is_large(files)
+    examples = image_cache.checked(files) if stream else image_cache.decoded(files)
     rows = cut_up(np.arange(len(files)), scanned)
-    splits: dict[str, Split] = {name: examples.subset(rows[name]) for name in scanned}
-    source = source_from(splits, how)
-    source.notes[:0] = _notes(layout, files)
-    source.encoding = {"kind": "images", "decoding": asdict(files.config)}
-    return source
+    splits = {name: examples.subset(rows[name]) for name in scanned}
+    return source_from(splits, config, notes=_notes(layout, files), encoding=files.encoding())
 
 
 def is_large(*splits: FileSplit) -> bool:
     return sum(len(files) * int(np.prod(files.shape)) for files in splits) > MAX_DECODED_BYTES
 
 
-def files_of(images: dict[str, list[str]], config: Decoding) -> FileSplit:
-    """`images` has the paths of each class."""
+def files_of(images: dict[str, list[str]], config: DatasetConfig) -> FileSplit:
+    """A split of these files, given as the paths of each class."""
     paths = [path for of_class in images.values() for path in of_class]
     digests, is_sampled = image_cache.digests(paths)
     return FileSplit(
@@ -74,19 +55,19 @@ def files_of(images: dict[str, list[str]], config: Decoding) -> FileSplit:
         is_sampled=is_sampled,
         targets=np.repeat(np.arange(len(images)), list(map(len, images.values()))),
         classes=list(images),
-        shape=(config.channels, config.image_size, config.image_size),
+        shape=cast(tuple[int, ...], (config.channels, config.image_size, config.image_size)),
     )
 
 
-def _scan(classes: Classes, layout: Layout, config: Decoding, split: str | None) -> FileSplit:
+def _scan(classes: Classes, layout: Layout, config: DatasetConfig) -> FileSplit:
     images = {name: layout.images_in(folder) for name, folder in classes.items()}
-    if split == "ordered":
+    if config.split == "ordered":
         images = {name: sorted(paths, key=_by_number) for name, paths in images.items()}
     files = files_of(images, config)
-    if split == "ordered":  # the classes take turns, so that the end holds the end of each
+    if config.split == "ordered":  # the classes take turns, so that the end holds the end of each
         places = [np.arange(1, len(paths) + 1) / len(paths) for paths in images.values()]
         return files.subset(np.argsort(np.concatenate(places), kind="stable"))
-    if split == "group":
+    if config.split == "group":
         files.groups = np.array([_group(p, classes[name]) for name in images for p in images[name]])
     return files
 
@@ -121,8 +102,7 @@ def _notes(layout: Layout, files: FileSplit) -> list[str]:
         notes.append(f"Skipped {len(layout.strays):,} other files, such as {layout.strays[0]}.")
     if layout.unused:
         notes.append(f"Not used: {', '.join(sorted(layout.unused))}.")
-    if files.config.pixel_range:
-        low, high = files.config.pixel_range
+    if files.pixel_range:
+        low, high = files.pixel_range
         notes.append(f"Pixels of more than 8 bits are scaled to 8, from {low:g} to {high:g}.")
-    shown = files.classes if len(files.classes) <= 8 else [*files.classes[:8], "..."]
-    return [*notes, f"Classes: {', '.join(shown)}"]
+    return [*notes, f"Classes: {listed(files.classes, 8)}"]

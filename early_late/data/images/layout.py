@@ -9,14 +9,10 @@ from pathlib import Path
 from early_late.base.errors import UserError
 from early_late.data.datasets import holds_our_results
 
-SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "val|valid|validation",
-    "test": "test|testing",
-}
 SPLIT_NAMES = {
-    split: re.compile(rf"({words})([ _-]?(set|data|images))?", re.IGNORECASE)
-    for split, words in SPLIT_WORDS.items()
+    "train": re.compile(r"(?i)(train|training)([ _-]?(set|data|images))?"),
+    "validation": re.compile(r"(?i)(val|valid|validation)([ _-]?(set|data|images))?"),
+    "test": re.compile(r"(?i)(test|testing)([ _-]?(set|data|images))?"),
 }
 # Includes photo formats that Pillow may not read: refusing those beats skipping them.
 IMAGE_SUFFIXES = (
@@ -79,7 +75,7 @@ class Layout:
         return sorted(found)
 
     def _unwrapped(self, folder: Path) -> Path:
-        """Unpacking an archive often puts a folder into another."""
+        """Descend through folders that hold only one other, as unpacked archives do."""
         children = list(self._data_folders(folder).values())
         if len(children) != 1 or folder.resolve().is_relative_to(children[0].resolve()):
             return folder
@@ -124,7 +120,7 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 
 def _named_splits(root: Path, children: dict[str, Path]) -> dict[str, Path]:
-    """Empty if the folders are classes."""
+    """The folder of each split, or none if the folders are classes."""
     found, affixes = {}, set()
     for split, spellings in SPLIT_NAMES.items():
         exact = [name for name in children if spellings.fullmatch(name)]

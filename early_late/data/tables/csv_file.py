@@ -1,18 +1,14 @@
 """A CSV file as pandas parses it, with the keys that say how."""
 
-import csv
-import lzma
 import warnings
-import zipfile
-import zlib
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from early_late.base.errors import UserError, first_line
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.datasets import path_of
 
 MAX_FILE_BYTES = 1 << 30
@@ -28,62 +24,38 @@ LAYOUT_HINT = (
 SPELLED_OUT = {"tab": "\t", r"\t": "\t", "space": " ", "none": ""}
 
 
-@dataclass(frozen=True)
 class Format:
-    """The dataset's keys of these names."""
+    """The marks and the words for gaps that a config's keys stand for."""
 
-    separator: str
-    decimal: str
-    skip_rows: int
-    encoding: str
-    header: bool = True
-    thousands: str | None = None
-    missing: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        if len(self.column_mark) != 1 or len(self.decimal) != 1 or len(self.thousands_mark) > 1:
+    def __init__(self, config: DatasetConfig) -> None:
+        self.separator = SPELLED_OUT.get(str(config.separator), str(config.separator))
+        self.thousands = SPELLED_OUT.get(config.thousands or "", config.thousands or "")
+        self.decimal = "," if config.thousands == config.decimal == "." else str(config.decimal)
+        self.gaps_in_numbers = ["", *MISSING, *(config.missing or [])]
+        self.gaps_in_text = ["", *(MISSING if config.missing is None else config.missing)]
+        if len(self.separator) != 1 or len(self.decimal) != 1 or len(self.thousands) > 1:
             raise UserError(
                 "dataset.separator, dataset.decimal and dataset.thousands take one character "
                 "each, or tab or space."
             )
-        if self.thousands_mark == self.decimal_mark:
+        if self.thousands == self.decimal:
             raise UserError("dataset.thousands and dataset.decimal must differ. Remove one.")
-
-    @property
-    def column_mark(self) -> str:
-        return SPELLED_OUT.get(self.separator, self.separator)
-
-    @property
-    def thousands_mark(self) -> str:
-        return SPELLED_OUT.get(self.thousands or "none", self.thousands or "")
-
-    @property
-    def decimal_mark(self) -> str:
-        return "," if self.thousands == "." and self.decimal == "." else self.decimal
-
-    @property
-    def gaps_in_numbers(self) -> list[str]:
-        return ["", *MISSING, *(self.missing or [])]
-
-    @property
-    def gaps_in_text(self) -> list[str]:
-        return ["", *(MISSING if self.missing is None else self.missing)]
 
 
 class CsvFile:
-    def __init__(self, name: str, config: Format) -> None:
-        self.path, self.config = path_of(name), config
+    def __init__(self, name: str, config: DatasetConfig) -> None:
+        self.path, self.config, self.format = path_of(name), config, Format(config)
         if not self.path.is_file():
             raise UserError(f"{self.path} is not a file. Check the path.")
         if self.path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"{self.path} is over the limit of 1 GiB. Use a sample of its rows.")
         # Without `thousands`, with which pandas would read 1,5 as 15.
-        self.parsed = self.read(decimal=config.decimal_mark, na_values=config.gaps_in_numbers)
+        self.parsed = self.read(decimal=self.format.decimal, na_values=self.format.gaps_in_numbers)
         self.parsed.columns = pd.Index(self._names())
         self._refuse_stray_quotes()
 
     def spell_columns_as(self, names: list[str]) -> None:
-        """Another file may write the same names in another case."""
+        """Rename columns to these names, which this file may write in another case."""
         own = find_columns(self.parsed.columns, names, str(self.path))
         self.parsed = self.parsed.rename(columns=dict(zip(own, names, strict=False)))
 
@@ -98,7 +70,7 @@ class CsvFile:
     def read(self, **options: Any) -> pd.DataFrame:
         config = self.config
         layout = {
-            "sep": config.column_mark,
+            "sep": self.format.separator,
             "skiprows": config.skip_rows,
             "header": 0 if config.header else None,
             "encoding": config.encoding,
@@ -117,15 +89,15 @@ class CsvFile:
                 f"{self.path} is not {config.encoding} text. Save it as CSV UTF-8, or set "
                 "dataset.encoding (such as cp1252 or utf-16)."
             ) from error
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"Cannot read {self.path}: {first_line(error)}. If it is cut off or damaged, "
-                "download or pack it again."
-            ) from error
         except (ValueError, pd.errors.ParserWarning) as error:
             hint = "Remove the stray quote." if "inside string" in str(error) else LAYOUT_HINT
             raise UserError(
                 f"The rows of {self.path} do not fit its header: {first_line(error)}\n{hint}"
+            ) from error
+        except Exception as error:  # each kind of archive has its own
+            raise UserError(
+                f"Cannot read {self.path}: {first_line(error)}. If it is cut off or damaged, "
+                "download or pack it again."
             ) from error
 
     def _names(self) -> list[str]:
@@ -142,43 +114,33 @@ class CsvFile:
         return names
 
     def _refuse_stray_quotes(self) -> None:
-        """Two of them make one cell of all the rows between them."""
-        mark, marks_in_a_row = self.config.column_mark, self.parsed.shape[1] - 1
-        for cell in pd.unique(self.parsed.select_dtypes(exclude="number").to_numpy().ravel()):
+        """Refuse a cell that holds whole rows, as two stray quotes make one."""
+        mark, marks_in_a_row = self.format.separator, self.parsed.shape[1] - 1
+        text = self.parsed.select_dtypes(exclude="number").to_numpy()
+        for cell in pd.unique(text.ravel()):
             lines = cell.splitlines() if isinstance(cell, str) else []
             if len(lines) < 2:
                 continue
             whole_rows = [line.count(mark) for line in lines].count(marks_in_a_row)
             if whole_rows > len(lines) / 2 or cell.count(mark) == (len(lines) - 1) * marks_in_a_row:
+                row = np.argwhere(text == cell)[0, 0]
                 raise UserError(
-                    f"A quote in line {self._line_ending_in(lines[0])} of {self.path} closes only "
-                    f"{len(lines) - 1:,} lines later, and swallows the rows between. Remove both."
+                    f"A quote in data row {row + 1} of {self.path} closes only {len(lines) - 1:,} "
+                    "lines later, and swallows the rows between. Remove both."
                 )
-
-    def _line_ending_in(self, start_of_cell: str) -> int:
-        as_lines = {"sep": "\x1f", "names": [0], "header": None, "quoting": csv.QUOTE_NONE}
-        lines = self.read(**as_lines, skiprows=0, skip_blank_lines=False, dtype=str)[0]
-        return int(lines.str.endswith(f'"{start_of_cell}', na=False).argmax()) + 1
 
 
 def find_columns(columns: pd.Index, names: list[str], key: str) -> list[str]:
     """The columns that the user means, whatever the letter case. `key` is where they named them."""
-    found, unknown = [], []
+    found = []
     for name in names:
-        alike = [name] if name in columns else [c for c in columns if _is_like(c, name)]
-        if len(alike) == 1:
-            found += alike
-        else:
-            unknown.append(name)
-    if unknown:
-        problem = f"there is no column {', '.join(map(repr, unknown))}"
-        raise UserError(f"{key}: {problem}. {columns_and_hint(columns)}")
+        folded = name.strip().casefold()
+        alike = [name] if name in columns else [c for c in columns if c.casefold() == folded]
+        if len(alike) != 1:
+            raise UserError(f"{key}: there is no column {name!r}. {columns_and_hint(columns)}")
+        found += alike
     return list(dict.fromkeys(found))
 
 
 def columns_and_hint(columns: pd.Index) -> str:
     return f"The columns are {', '.join(repr(c[:80]) for c in columns[:40])}.\n{LAYOUT_HINT}"
-
-
-def _is_like(column: str, name: str) -> bool:
-    return column.casefold() == name.strip().casefold()

@@ -9,10 +9,20 @@ import torch
 from torch import Tensor
 
 from early_late.base.errors import UserError
+from early_late.config.dataset_keys import DatasetConfig
+from early_late.data.datasets import FORMAT_KEYS
 from early_late.data.tables.columns import as_numbers, plain_spelling
 from early_late.data.tables.csv_file import NUMERIC_KINDS, CsvFile, Format, find_columns
 
 MAX_ENCODED_VALUES = 1 << 29
+
+
+def table_encoding(
+    numbers: list[str], categories: dict[str, list[str]], config: DatasetConfig
+) -> dict[str, Any]:
+    """What a checkpoint keeps for `encode_further_rows`."""
+    form = {key: getattr(config, key) for key in FORMAT_KEYS}
+    return {"kind": "table", "numbers": numbers, "categories": categories, "format": form}
 
 
 def encode(
@@ -37,7 +47,7 @@ def encode_further_rows(rows: pd.DataFrame | str | Path, encoding: dict[str, Any
     """A DataFrame or a CSV file, as the training table was encoded."""
     if not isinstance(rows, pd.DataFrame | str | Path):
         raise UserError("A run on a table finds its columns by name. Pass a DataFrame or a path.")
-    config = Format(**encoding["format"])
+    config = DatasetConfig(**encoding["format"])
     file = None if isinstance(rows, pd.DataFrame) else CsvFile(str(rows), config)
     table = file.parsed if file else pd.DataFrame(rows).rename(columns=str)
     filled = table.notna().any(axis=1).to_numpy()
@@ -54,7 +64,7 @@ def encode_further_rows(rows: pd.DataFrame | str | Path, encoding: dict[str, Any
         elif table[own].dtype.kind in NUMERIC_KINDS:
             values = table[own].to_numpy(float, na_value=np.nan)[filled]
         else:
-            values = as_numbers(name, cells, config).values
+            values = as_numbers(name, cells, Format(config)).values
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).argmin())
             raise UserError(

@@ -1,143 +1,86 @@
 """A CSV file, with a column of classes or numbers to predict."""
 
-from dataclasses import asdict, replace
-from typing import Any
-
 import numpy as np
-import pandas as pd
 import torch
 
-from early_late.base.errors import UserError
+from early_late.base.errors import UserError, listed
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.copies import copies_among
-from early_late.data.holding_out import (
-    ALIKE,
-    CHOOSE_A_SPLIT,
-    Splitting,
-    check_group_key,
-    source_from,
-)
-from early_late.data.splits import Source, Split, TensorSplit
+from early_late.data.holding_out import check_group_key, source_from
+from early_late.data.splits import Source, TensorSplit
 from early_late.data.tables import checks
 from early_late.data.tables.columns import Column, in_numeric_order, read_columns
-from early_late.data.tables.csv_file import UNNAMED, CsvFile, Format, columns_and_hint, find_columns
-from early_late.data.tables.encoding import encode
-
-MAX_NAMED = 8  # columns in a note
+from early_late.data.tables.csv_file import UNNAMED, CsvFile, columns_and_hint, find_columns
+from early_late.data.tables.encoding import encode, table_encoding
 
 
-def load(
-    path: str | None,
-    test_path: str | None,
-    target: str | None,
-    features: list[str] | None,
-    exclude: list[str] | None,
-    categorical: list[str] | None,
-    group: str | None,
-    match_case: bool | None,
-    separator: str,
-    decimal: str,
-    skip_rows: int,
-    encoding: str,
-    header: bool,
-    thousands: str | None,
-    missing: list[str] | None,
-    split: str | None,
-    test_fraction: float,
-    split_seed: int,
-    evaluate_on: str,
-    allow_copies: bool,
-    task: str,
-) -> Source:
-    if not path:
+def load(config: DatasetConfig, task: str) -> Source:
+    if not config.path:
         raise UserError("dataset=table needs dataset.path=FILE.csv.")
-    check_group_key(split, group)
-    how = Splitting(split, test_fraction, split_seed, evaluate_on, allow_copies)
-    config = Format(separator, decimal, skip_rows, encoding, header, thousands, missing)
-    files = [CsvFile(name, config) for name in (path, test_path) if name]
+    check_group_key(config)
+    files = [CsvFile(name, config) for name in (config.path, config.test_path) if name]
+    target, features, groups = _columns(files, config, task)
+    if config.header:
+        checks.check_header(target, features, files[0].format)
+    for column in (*features, target):
+        checks.check_numbers(column)
+    if config.decimal == "." and not config.thousands:
+        checks.check_points(files, [*features, target])
+    if task != "regression":
+        checks.check_classes(target, files[0], asked_for=task == "classification")
+    elif target.categories is not None or len(np.unique(target.values[~target.gaps])) < 2:
+        raise UserError(f"task=regression needs numbers that vary, not {target.name!r}.")
+    first_rows, chosen = len(files[0].parsed), config.features is not None
+    for column in features:
+        checks.check_identifier(column, first_rows, chosen)
+    complete = _complete([*features, target, *groups])
+    checks.check_gaps(target, features, _complete([target, *groups]), complete, chosen)
+    checks.check_class_sizes(target, complete)
+
+    train, test = np.split(np.arange(complete.sum()), [complete[:first_rows].sum()])
+    if len(train) < checks.FEWEST_ROWS:
+        raise UserError(f"Only {len(train)} rows of {files[0].path} are complete. Add more.")
+    if config.test_path and not len(test):
+        raise UserError(f"No row of {files[1].path} is complete, with its {target.name!r}.")
+    examples, encoding = _examples(target, features, complete, config)
+    examples.groups = groups[0].values[complete] if groups else None
+    splits = {"train": examples}
+    if config.test_path:
+        splits = {"train": examples.subset(train), "test": examples.subset(test)}
+    notes = _notes(files, [*features, target, *groups], complete)
+    task = "classification" if examples.classes else "regression"
+    return source_from(splits, config, notes=notes, task=task, encoding=encoding)
+
+
+def _columns(
+    files: list[CsvFile], config: DatasetConfig, task: str
+) -> tuple[Column, list[Column], list[Column]]:
+    """The target, the features, and the column of groups if there is one."""
     names = files[0].parsed.columns
-    if not target:
+    if not config.target:
         raise UserError(f"dataset.target: name the column to predict. {columns_and_hint(names)}")
-    [target] = find_columns(names, [target], "dataset.target")
-    groups = find_columns(names, [group] if group else [], "dataset.group")
-    exclude = find_columns(names, exclude or [], "dataset.exclude")
-    categorical = find_columns(names, categorical or [], "dataset.categorical")
-    used = _feature_names(names, features, target, {*exclude, *groups})
+    [target] = find_columns(names, [config.target], "dataset.target")
+    groups = find_columns(names, [config.group] if config.group else [], "dataset.group")
+    left_out = groups + find_columns(names, config.exclude or [], "dataset.exclude")
+    categorical = find_columns(names, config.categorical or [], "dataset.categorical")
+    features = config.features
+    if features is None:  # a column without a header is mostly a saved row number
+        features = [name for name in names if name != target and not name.startswith(UNNAMED)]
+    features = [n for n in find_columns(names, features, "dataset.features") if n not in left_out]
+    if target in features or not features:
+        raise UserError(f"dataset.features needs one column or more, other than {target!r}.")
     if target in groups:
         raise UserError("dataset.group must name another column than dataset.target.")
     for file in files[1:]:
-        file.spell_columns_as([*used, *groups, target])
+        file.spell_columns_as([*features, *groups, target])
 
-    problems = checks.Problems()
-    columns = read_columns(files, [*used, *groups], {*categorical, *groups}, match_case)
-    goal, is_sound = _target(files, target, task, match_case, problems)
-    candidates = [columns[name] for name in used]
-    needed = [goal, *(columns[name] for name in groups)]
-    checks.check_header(goal, candidates, config)
-    checks.check_points(files, [*candidates, goal], problems)
-    first_rows, chosen = len(files[0].parsed), features is not None
-    usable = [
-        column
-        for column in candidates
-        if checks.check_numbers(column, config, problems, is_target=False)
-        and checks.check_identifier(column, first_rows, chosen, problems)
-    ]
-    classes = goal if is_sound else replace(goal, categories=None)
-    usable = checks.check_gaps(classes, usable, _complete(needed), chosen, problems)
-    complete = _complete([*usable, *needed])
-    checks.check_class_sizes(classes, complete, problems)
-    if len(problems.unusable) == len(used):
-        problems.unusable.clear()
-        problems.add("No other column is left to learn from")
-    training_rows = complete[:first_rows].sum()
-    if is_sound and training_rows < checks.FEWEST_ROWS:
-        problems.add(f"Only {training_rows} rows of {files[0].path} are complete")
-    elif is_sound and test_path and training_rows == complete.sum():
-        problems.add(f"No row of {files[1].path} is complete, with its {target!r}")
-    elif is_sound and usable:
-        examples, encoded = _examples(usable, needed, complete)
-        splits: dict[str, Split] = {"train": examples}
-        if test_path:
-            train, test = np.split(np.arange(len(examples)), [training_rows])
-            splits = {"train": examples.subset(train), "test": examples.subset(test)}
-        if problems.found and how.is_ambiguous_for(splits):  # so that one message has it all
-            problems.add(ALIKE, choice=CHOOSE_A_SPLIT)
-    problems.refuse(exclude, config)
-
-    source = source_from(splits, how)
-    source.notes[:0] = _notes(files, [*usable, *needed], complete)
-    source.task = "classification" if examples.classes else "regression"
-    source.encoding = encoded | {"format": asdict(config)}
-    return source
-
-
-def _feature_names(
-    names: pd.Index, features: list[str] | None, target: str, left_out: set[str]
-) -> list[str]:
-    if features is None:  # a column without a header is mostly a saved row number
-        features = [name for name in names if name != target and not name.startswith(UNNAMED)]
-    used = [n for n in find_columns(names, features, "dataset.features") if n not in left_out]
-    if target in used or not used:
-        raise UserError(f"dataset.features needs one column or more, other than {target!r}.")
-    return used
-
-
-def _target(
-    files: list[CsvFile], name: str, task: str, match_case: bool | None, problems: checks.Problems
-) -> tuple[Column, bool]:
-    """The column, and whether it is sound enough to check the rest of the table against."""
-    config = files[0].config
+    as_text = {*categorical, *groups, target}
+    if task == "regression":
+        as_text.remove(target)
+    columns = read_columns(files, [*features, *groups, target], as_text)
     if task != "regression":
-        target = in_numeric_order(read_columns(files, [name], {name}, match_case)[name], config)
-        is_sound = checks.check_classes(target, config, task == "classification", problems)
-        if checks.REGRESSION not in problems.overrides:
-            return target, is_sound
-    target = read_columns(files, [name], set(), match_case)[name]
-    if not checks.check_numbers(target, config, problems, is_target=True):
-        return target, False
-    if target.categories is not None or len(np.unique(target.values[~target.gaps])) < 2:
-        problems.add(f"task=regression needs a column of numbers that vary, not {name!r}")
-        return target, False
-    return target, True
+        columns[target] = in_numeric_order(columns[target], files[0].format)
+    return columns[target], [columns[n] for n in features], [columns[n] for n in groups]
 
 
 def _complete(columns: list[Column]) -> np.ndarray:
@@ -145,18 +88,14 @@ def _complete(columns: list[Column]) -> np.ndarray:
 
 
 def _examples(
-    features: list[Column], needed: list[Column], rows: np.ndarray
-) -> tuple[TensorSplit, dict[str, Any]]:
-    """`needed` is the target and any group. Also returns what encodes further rows alike."""
+    target: Column, features: list[Column], rows: np.ndarray, config: DatasetConfig
+) -> tuple[TensorSplit, dict]:
+    """These rows as a split, and what encodes further rows alike."""
     numbers = {c.name: c.values[rows] for c in features if c.categories is None}
     present = {c.name: _present(c, rows) for c in features if c.categories is not None}
     codes = {name: positions for name, (positions, _) in present.items()}
     categories = {name: words for name, (_, words) in present.items()}
-    target, *group = needed
-    targets = target.values[rows]
-    classes: list[str] = []
-    if target.categories is not None:
-        targets, classes = _present(target, rows)
+    targets, classes = _present(target, rows) if target.categories else (target.values[rows], [])
     inputs = encode(list(numbers.values()), codes, categories)
     examples = TensorSplit(
         inputs=inputs,
@@ -165,9 +104,8 @@ def _examples(
         one_hot=torch.arange(inputs.shape[1]) >= len(numbers),
         shape=(inputs.shape[1],),
         copies=copies_among([np.column_stack([*numbers.values(), *codes.values()])]),
-        groups=group[0].values[rows] if group else None,
     )
-    return examples, {"kind": "table", "numbers": list(numbers), "categories": categories}
+    return examples, table_encoding(list(numbers), categories, config)
 
 
 def _present(column: Column, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
@@ -188,13 +126,10 @@ def _notes(files: list[CsvFile], columns: list[Column], complete: np.ndarray) ->
     notes = [f"{complete.sum():,} complete rows; {left_out.sum():,} incomplete rows left out."]
     table, names = files[0].parsed, {column.name for column in columns}
     unnamed = [n for n in table if n.startswith(UNNAMED) and n not in names and table[n].count()]
-    for opening, entries in {
+    topics = {
         "Gaps": costs,
         "Not used, having no header": list(map(repr, unnamed)),
         "Merged": [f"{a!r} with {b!r} in {c.name!r}" for c in columns for a, b in c.merged.items()],
-        "Kept apart": [f"{', '.join(c.kept_apart)} in {c.name!r}" for c in columns if c.kept_apart],
-    }.items():
-        if entries:
-            more = f"; and {len(entries) - MAX_NAMED:,} more" if len(entries) > MAX_NAMED else ""
-            notes.append(f"{opening}: {'; '.join(entries[:MAX_NAMED])}{more}.")
-    return notes
+        "Kept apart": [f"{'/'.join(c.kept_apart)} in {c.name!r}" for c in columns if c.kept_apart],
+    }
+    return notes + [f"{topic}: {listed(found, 8)}." for topic, found in topics.items() if found]

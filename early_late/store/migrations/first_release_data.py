@@ -5,7 +5,7 @@ checks, and the run's fingerprint shows whether it is still the same.
 """
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +14,15 @@ import torch
 from pandas.api.types import is_numeric_dtype
 
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.holding_out import Splitting, source_from
+from early_late.data.holding_out import source_from
 from early_late.data.images import cache as image_cache
 from early_late.data.images import folder
-from early_late.data.images.decoding import Decoding
 from early_late.data.images.layout import SPLIT_NAMES, is_image, is_visible, subfolders
 from early_late.data.load import EarlierSplit
 from early_late.data.splits import Source, Split, TensorSplit
 from early_late.data.tables.columns import LOOKS_NUMERIC
 from early_late.data.tables.csv_file import UNNAMED, CsvFile, Format, find_columns
+from early_late.data.tables.encoding import table_encoding
 
 
 def earlier_split(config: DatasetConfig, description: dict) -> EarlierSplit | None:
@@ -34,15 +34,13 @@ def earlier_split(config: DatasetConfig, description: dict) -> EarlierSplit | No
 
 def load(config: DatasetConfig) -> Source:
     splits, encoding = _table(config) if config.name == "table" else _folders(config)
-    how = Splitting("random", config.test_fraction, config.split_seed, config.evaluate_on, True)
+    splitting = replace(config, split="random", allow_copies=True)
     note = "The data is read and split as by version 0.1.0, which began this run."
-    return replace(source_from(splits, how), notes=[note], encoding=encoding)
+    return source_from(splits, splitting, notes=[note], encoding=encoding)
 
 
 def _table(config: DatasetConfig) -> tuple[dict[str, Split], dict]:
-    keys = ("separator", "decimal", "skip_rows", "encoding")
-    form = Format(**{key: getattr(config, key) for key in keys})
-    table = CsvFile(str(config.path), form).parsed.dropna(how="all")
+    form, table = Format(config), CsvFile(str(config.path), config).parsed.dropna(how="all")
     [target] = find_columns(table.columns, [str(config.target)], "dataset.target")
     features = config.features or [c for c in table if c != target and not c.startswith(UNNAMED)]
     features = find_columns(table.columns, features, "dataset.features")
@@ -70,13 +68,11 @@ def _table(config: DatasetConfig) -> tuple[dict[str, Split], dict]:
         one_hot=torch.arange(inputs.shape[1]) >= len(numbers),
         shape=(inputs.shape[1],),
     )
-    encoding = {"numbers": numbers, "categories": categories, "format": asdict(form)}
-    return {"train": examples}, {"kind": "table", **encoding}
+    return {"train": examples}, table_encoding(numbers, categories, config)
 
 
 def _folders(config: DatasetConfig) -> tuple[dict[str, Split], dict]:
-    keys = ("image_size", "channels", "crop_fraction", "workers", "cache")
-    decoding = Decoding(**{key: getattr(config, key) for key in keys}, paper_augmentation=True)
+    config = replace(config, paper_augmentation=True)
     root = Path(str(config.root)).expanduser()
     found = {
         split: path
@@ -87,14 +83,14 @@ def _folders(config: DatasetConfig) -> tuple[dict[str, Split], dict]:
     if "train" not in found or not subfolders(found["train"]):
         found = {"train": root}
     files = {
-        split: folder.files_of({n: _images_in(p) for n, p in subfolders(path).items()}, decoding)
+        split: folder.files_of({n: _images_in(p) for n, p in subfolders(path).items()}, config)
         for split, path in found.items()
     }
     stream = folder.is_large(*files.values()) if config.stream is None else config.stream
     splits: dict[str, Split] = {
         split: part if stream else image_cache.decoded(part) for split, part in files.items()
     }
-    return splits, {"kind": "images", "decoding": asdict(decoding)}
+    return splits, files["train"].encoding()
 
 
 def _images_in(class_folder: Path) -> list[str]:
