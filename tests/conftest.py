@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from early_late.base.console import console
 from early_late.cli import main as cli
-from early_late.data import load
+from early_late.data import run_data
 from early_late.launch.grouping import group_runs
 from early_late.launch.placing import claim
 from early_late.launch.runner import train_runs
@@ -30,7 +30,7 @@ torch.set_num_threads(1)  # the tests already run side by side
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    load._loaded.clear()
+    run_data._loaded.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from early_late.base.console import say, show_table
 from early_late.base.errors import UserError
 from early_late.config.compose import Composer
-from early_late.data.load import data_of
+from early_late.data.run_data import data_of
 from early_late.finished.reopen import evaluate_alone, reopen
 from early_late.models.setup import model_of
 from early_late.models.weights import load_weights, read_weights

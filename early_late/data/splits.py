@@ -173,7 +173,7 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     task: str = "classification"  # that its targets are for
     vocab_size: int = 0  # where the inputs are token ids
-    # What data/raw_inputs.py needs to read further inputs in the same way.
+    # What data/prediction_inputs.py needs to read further inputs in the same way.
     encoding: dict[str, Any] = field(default_factory=lambda: {"kind": "arrays"})
 
     @property

@@ -17,7 +17,7 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
-from early_late.data import items
+from early_late.data import user_items
 from early_late.data.copies import copies_among, keys_of
 from early_late.data.holding_out import source_from, with_copies
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
@@ -51,7 +51,7 @@ class DatasetSplit(Split):
     dataset: Any
     indices: np.ndarray
     reading: Reading
-    reader: items.Reader
+    reader: user_items.Reader
     workers: int | None
     _kept: dict[torch.device, tuple[Inputs, Tensor]] = field(default_factory=dict, init=False)
 
@@ -94,11 +94,11 @@ class DatasetSplit(Split):
         # An evaluation has no seed, and gets the same draws every time.
         with seeded(indices[0] if request.seed is None else request.seed):
             examples = [self.reader.read(self.dataset, index) for index in indices]
-        inputs = items.batch_of_inputs([inputs for inputs, _ in examples])
+        inputs = user_items.batch_of_inputs([inputs for inputs, _ in examples])
         return inputs, self.standardised(self._stacked([target for _, target in examples]))
 
     def _stacked(self, targets: list[np.ndarray]) -> np.ndarray:
-        stacked = items.padded(targets)
+        stacked = user_items.padded(targets)
         if self.reader.task == "classification":
             return one_label_each(stacked).astype(np.int64)
         return as_numbers(stacked) if self.reader.task == "regression" else stacked
@@ -108,12 +108,12 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
     """Read the Dataset, or the dict of them, that the user's function has returned."""
     datasets = _by_split(given)
     with seeded(0):
-        if not task and items.holds_tokens(datasets["train"]):
+        if not task and user_items.holds_tokens(datasets["train"]):
             task = "language"
-        reader = items.Reader.of(datasets["train"], task)
+        reader = user_items.Reader.of(datasets["train"], task)
     readings = {name: _read(dataset, reader) for name, dataset in datasets.items()}
     if task != "language":
-        task = suitable_task(items.padded(readings["train"].targets), task)
+        task = suitable_task(user_items.padded(readings["train"].targets), task)
     splits = {
         name: DatasetSplit(
             dataset=dataset,
@@ -179,7 +179,7 @@ def _by_split(given: Any) -> dict[str, Any]:
     return {SPLIT_NAMES[name]: dataset for name, dataset in named.items()}
 
 
-def _read(dataset: Any, reader: items.Reader) -> Reading:
+def _read(dataset: Any, reader: user_items.Reader) -> Reading:
     item_bytes = _check_repeatable(dataset, reader)
     stride = 1 + len(dataset) * item_bytes // MAX_READ_BYTES
     keeping = len(dataset) * item_bytes <= MAX_KEPT_BYTES
@@ -194,7 +194,7 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise UserError(f"Item {index} holds NaN or infinity. Fill or remove it.")
             keys.append(keys_of([b"".join(array.tobytes() for array in inputs.values())])[0])
-            ids = items.token_ids(inputs)
+            ids = user_items.token_ids(inputs)
             if ids is not None:
                 highest_target = target.max() if reader.task == "language" else 0
                 highest_id = max(highest_id, ids.max(), highest_target)
@@ -217,11 +217,11 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
         shape=max(shapes),
         vocab_size=int(highest_id) + 1,
         draws_random=draws_random,
-        inputs=items.batch_of_inputs(kept) if is_kept else None,
+        inputs=user_items.batch_of_inputs(kept) if is_kept else None,
     )
 
 
-def _check_repeatable(dataset: Any, reader: items.Reader) -> int:
+def _check_repeatable(dataset: Any, reader: user_items.Reader) -> int:
     """Read some items twice, under one seed. Returns an item's size in bytes."""
     indices = range(0, len(dataset), 1 + len(dataset) // 32)
     readings = []

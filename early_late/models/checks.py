@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import seeded
 from early_late.config.schema import Config
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
 from early_late.models.build import call, label_of
 from early_late.tasks.task import Task, tensor_of

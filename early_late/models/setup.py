@@ -8,7 +8,7 @@ from torch import nn
 
 from early_late.base.errors import UserError
 from early_late.config.schema import Config
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.dilution import WEIGHT_LAYERS
 from early_late.dropout.layers import Dropout

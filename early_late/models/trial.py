@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import seeded
 from early_late.config.schema import Config, ScheduleConfig
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.check import DropoutCheck
 from early_late.dropout.recording import DROPPING, Recording

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from early_late.base.randomness import Stream, derive, generator
 from early_late.config.schema import AugmentConfig
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.data.splits import Batches, Inputs, Request, Split
 from early_late.training.ranks import Ranks
 from early_late.training.spec import RunSpec

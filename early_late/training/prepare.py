@@ -11,7 +11,7 @@ from early_late.base.files import output_path
 from early_late.config.finetuning import inputs_of_weights, is_pretrained
 from early_late.config.schema import Config
 from early_late.config.settings import walk
-from early_late.data.load import Data, EarlierSplit, data_of
+from early_late.data.run_data import Data, EarlierSplit, data_of
 from early_late.models.build import label_of
 from early_late.models.checks import check_fit
 from early_late.models.limits import memory_bytes

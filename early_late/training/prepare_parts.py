@@ -23,7 +23,7 @@ from early_late.config.parts import (
 )
 from early_late.config.schema import Config
 from early_late.data.datasets import KEYS_READ, SPLIT_KEYS
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.dropout.schedules import shortest_cutoff
 from early_late.tasks.metric import LOSS, Metric
 from early_late.tasks.task import Task

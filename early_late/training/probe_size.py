@@ -9,7 +9,7 @@ import math
 from torch import nn
 
 from early_late.config.schema import Config
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.models.small import MLP
 
 SHARE_OF_WORK = 0.2

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from early_late.config.schema import Config
-from early_late.data.load import Data, EarlierSplit, data_of
+from early_late.data.run_data import Data, EarlierSplit, data_of
 from early_late.store.folder import RunFolder
 from early_late.store.identity import Identity, identity_of
 from early_late.tasks.metric import Metric

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from early_late.config.schema import Config
-from early_late.data.load import Data
+from early_late.data.run_data import Data
 from early_late.models.build import call
 from early_late.training.ranks import Ranks
 

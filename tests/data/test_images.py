@@ -17,7 +17,7 @@ from PIL import Image
 
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
-from early_late.data import augment, load
+from early_late.data import augment, run_data
 from early_late.data.holding_out import stratified
 from early_late.data.images import folder
 from early_late.data.images.decoding import open_image
@@ -27,8 +27,8 @@ FOLDER = ["dataset=folder", "dataset.root=images", "dataset.cache=cache"]
 
 
 def load_folder(root="images", **options):
-    load._loaded.clear()
-    return load.load_data(DatasetConfig("folder", root=root, cache="cache", **options))
+    run_data._loaded.clear()
+    return run_data.load_data(DatasetConfig("folder", root=root, cache="cache", **options))
 
 
 def everything(split):
@@ -37,7 +37,7 @@ def everything(split):
 
 
 def test_fashion14_is_all_of_fashion_mnist():
-    data = load.load_data(DatasetConfig("fashion14"))
+    data = run_data.load_data(DatasetConfig("fashion14"))
     assert np.bincount(data.train.targets).tolist() == [6000] * 10
     assert np.bincount(data.held_out.targets).tolist() == [1000] * 10
     assert data.train.targets[:5].tolist() == [9, 0, 0, 3, 0]
@@ -47,13 +47,15 @@ def test_fashion14_is_all_of_fashion_mnist():
 
 
 def test_validation_comes_from_unused_or_held_back_training_images():
-    whole = load.load_data(DatasetConfig("fashion14"))
-    subset = load.load_data(DatasetConfig("fashion14", evaluate_on="validation", train_size=5000))
+    whole = run_data.load_data(DatasetConfig("fashion14"))
+    subset = run_data.load_data(
+        DatasetConfig("fashion14", evaluate_on="validation", train_size=5000)
+    )
     assert torch.equal(subset.held_out.inputs, whole.train.inputs[5000:15000])
     assert subset.held_out.mean.item() == pytest.approx(
         whole.train.inputs[:5000].float().mean().item()
     )
-    carved = load.load_data(DatasetConfig("fashion14", evaluate_on="validation"))
+    carved = run_data.load_data(DatasetConfig("fashion14", evaluate_on="validation"))
     assert (len(carved.train), len(carved.held_out)) == (50_000, 10_000)
 
 
@@ -82,11 +84,11 @@ def test_torchvision_sets_load_from_the_cache_and_a_cut_file_is_refused(refused)
         (raw / f"{prefix}-labels-idx1-ubyte").write_bytes(
             struct.pack(">2i", 2049, 6) + bytes(range(6))
         )
-    data = load.load_data(DatasetConfig("mnist", cache="cache"))
+    data = run_data.load_data(DatasetConfig("mnist", cache="cache"))
     assert np.array_equal(data.train.inputs[:, 0], pixels)
 
     (raw / "train-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 6, 28, 28) + bytes(99))
-    load._loaded.clear()
+    run_data._loaded.clear()
     assert "delete any damaged" in refused("train", "dataset=mnist", "dataset.cache=cache")
 
 
@@ -98,7 +100,7 @@ def test_cifar_images_get_their_channels_first(monkeypatch):
             self.data, self.targets, self.classes = pixels, [0, 1, 0, 1], ["a", "b"]
 
     monkeypatch.setattr(torchvision.datasets, "CIFAR10", Downloaded)
-    data = load.load_data(DatasetConfig("cifar10", cache="cache"))
+    data = run_data.load_data(DatasetConfig("cifar10", cache="cache"))
     assert np.array_equal(data.train.inputs[:, 2], pixels[..., 2])
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from early_late.data import load
+from early_late.data import run_data
 from early_late.data.images import cache as image_cache
 
 TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=y"]
@@ -28,8 +28,8 @@ def load():
 
 
 def data_of(*options):
-    load._loaded.clear()
-    return load.data_of(prepared(*options).config)
+    run_data._loaded.clear()
+    return run_data.data_of(prepared(*options).config)
 
 
 def inputs_of(split):
@@ -77,8 +77,8 @@ def test_copies_stay_on_one_side(kind, options):
 def test_a_split_with_copies_loses_no_example(repeats, seed):
     x, _ = noise(len(repeats))
     np.savez("data.npz", x=x.repeat(repeats, 0), y=np.arange(len(x)).repeat(repeats) % 2)
-    load._loaded.clear()
-    data = load.load_data(load.DatasetConfig("arrays", path="data.npz", split_seed=seed))
+    run_data._loaded.clear()
+    data = run_data.load_data(run_data.DatasetConfig("arrays", path="data.npz", split_seed=seed))
     train, test = inputs_of(data.train), inputs_of(data.held_out)
     assert sorted(train + test) == sorted(row.tobytes() for row in x.repeat(repeats, 0))
     assert test
@@ -114,7 +114,7 @@ def test_copies_across_given_splits_are_left_out_or_refused(refused, kind):
             data = data_of(*options)
             assert len(data.held_out) == 40
             assert "10 of 50 test examples have a copy in training" in str(data.notes)
-    load._loaded.clear()
+    run_data._loaded.clear()
     assert "80 of 120 test examples" in refused("train", *options)
 
 

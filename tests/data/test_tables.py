@@ -11,7 +11,7 @@ from helpers import prepared, summary, train_in
 from early_late import load_run
 from early_late.config.compose import Composer
 from early_late.config.overrides import quote_text
-from early_late.data import load
+from early_late.data import run_data
 from early_late.data.datasets import FILES
 
 CLEAN = (FILES / "penguins.csv").read_text()
@@ -21,8 +21,8 @@ TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=species"]
 
 def read(text, *options):
     Path("data.csv").write_bytes(text.encode())
-    load._loaded.clear()
-    return load.data_of(Composer([*TABLE, *map(quote_text, options)]).config())
+    run_data._loaded.clear()
+    return run_data.data_of(Composer([*TABLE, *map(quote_text, options)]).config())
 
 
 def test_softmax_regression_on_the_penguins():
@@ -229,7 +229,7 @@ def test_a_test_file_is_read_by_its_column_names(refused):
     assert data.held_out.inputs[:, 3].tolist() == birds["body_mass_g"][1::2].tolist()
     assert [data.train.classes[n] for n in data.held_out.targets] == list(birds["species"][1::2])
     birds.drop(columns="species").to_csv("test.csv", index=False)
-    load._loaded.clear()
+    run_data._loaded.clear()
     assert "test.csv: there is no column" in refused("train", *TABLE, "dataset.test_path=test.csv")
 
 

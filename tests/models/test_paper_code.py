@@ -8,7 +8,7 @@ from PIL import Image
 from timm.data import create_transform
 
 from early_late.base.randomness import seeded
-from early_late.data.load import data_of
+from early_late.data.run_data import data_of
 from early_late.data.splits import Request
 from early_late.training import prepare
 from early_late.training.evaluation import evaluate

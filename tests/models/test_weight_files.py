@@ -11,7 +11,7 @@ from helpers import TINY, prepared, trainer_of, write_images
 
 from early_late import load_run
 from early_late.config.compose import Composer
-from early_late.data.load import data_of
+from early_late.data.run_data import data_of
 from early_late.models.build import build_model
 from early_late.models.weights import load_weights, read_weights
 

@@ -26,7 +26,7 @@ from helpers import (
 
 from early_late.base.errors import Stopped, UserError
 from early_late.data import holding_out as splitting
-from early_late.data import load
+from early_late.data import run_data
 from early_late.report.collect import collect
 from early_late.store.identity import changed_keys
 
@@ -230,7 +230,7 @@ def test_the_classes_names_and_the_shapes_belong_to_the_data():
     identities = []
     for inputs, names in ((x, "ab"), (x.reshape(40, 3, 4), "ab"), (x, "cd")):
         np.savez("data.npz", x=inputs, y=np.array(list(names))[y])
-        load._loaded.clear()
+        run_data._loaded.clear()
         identities.append(prepared("dataset=arrays", "dataset.path=data.npz").identity)
     assert [changed_keys(identities[0], other)[0] for other in identities[1:]] == [
         "data_layout"
@@ -246,7 +246,7 @@ def test_a_run_keeps_its_split_when_splitting_changes(run, monkeypatch, split):
         train_in("resumed", [planned], stop=StopAfter(15))
     stratified = splitting.stratified
     monkeypatch.setattr(splitting, "stratified", lambda y, size, seed: stratified(y, size, 7))
-    load._loaded.clear()
+    run_data._loaded.clear()
     assert prepared(*options).identity["data"] != planned.identity["data"]
     assert f"{summary(whole)['test_loss']:.4f}" in run("evaluate", whole)
     run("train", *options, f"output_dir={planned.folder.path}")

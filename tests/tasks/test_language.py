@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from early_late import load_run
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data import load, text
+from early_late.data import run_data, text
 from early_late.models.gpt import GPT
 
 TEXT = ["dataset=text", "dataset.path=corpus", "dataset.context=8", "model=gpt_micro"]
@@ -57,7 +57,7 @@ def test_random_text_cannot_be_predicted_and_a_pattern_can(run):
     letters = np.random.default_rng(0).integers(97, 101, 40_000, dtype=np.uint8)
     for name, content in (("random", letters.tobytes()), ("pattern", b"abcd" * 10_000)):
         Path("corpus").write_bytes(content)
-        load._loaded.clear()
+        run_data._loaded.clear()
         options = [*TEXT, "epochs=1", "optimizer.lr=0.02", f"output_dir={name}"]
         assert "unigram" in run("train", *options)
         # The unigram's score is near the entropy of four letters.
@@ -172,5 +172,5 @@ def test_a_folder_of_short_or_binary_files(refused):
     assert "Skipped 1 files" in prepared(*TEXT).notes[0]
     for number in range(50):
         Path(f"corpus/{number}.txt").write_text("word " * 10)
-    load._loaded.clear()
+    run_data._loaded.clear()
     assert "join small files" in refused("train", *TEXT)

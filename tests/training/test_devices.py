@@ -8,7 +8,7 @@ from helpers import TINY, first_batch, prepared, trainer_of
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from early_late.data.load import load_data
+from early_late.data.run_data import load_data
 from early_late.training.batches import Loader
 from early_late.training.process import process_settings
 from early_late.training.ranks import Ranks

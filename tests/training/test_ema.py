@@ -9,7 +9,7 @@ from helpers import TINY, StopAfter, assert_same_run, prepared, summary, train_i
 
 from early_late import load_run
 from early_late.base.errors import Stopped
-from early_late.data.load import data_of
+from early_late.data.run_data import data_of
 
 RECIPE = [*TINY, "epochs=2", "gde.enabled=false", "dataset.evaluate_on=validation"]
 EMA = [*RECIPE, "ema_decay=0.8"]

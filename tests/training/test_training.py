@@ -29,7 +29,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn.functional import cross_entropy
 
 from early_late.base.randomness import Stream, derive
-from early_late.data.load import load_data
+from early_late.data.run_data import load_data
 from early_late.fast import stacking
 from early_late.fast.mlp_stack import MLPStack
 from early_late.fast.stacking import accelerated, may_stack, stack_size

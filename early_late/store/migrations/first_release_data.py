@@ -18,7 +18,7 @@ from early_late.data.holding_out import source_from
 from early_late.data.images import cache as image_cache
 from early_late.data.images import folder
 from early_late.data.images.layout import SPLIT_NAMES, is_image, is_visible, subfolders
-from early_late.data.load import EarlierSplit
+from early_late.data.run_data import EarlierSplit
 from early_late.data.splits import Source, Split, TensorSplit
 from early_late.data.tables.columns import LOOKS_NUMERIC
 from early_late.data.tables.csv_file import UNNAMED, CsvFile, Format, find_columns

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from early_late.base.errors import UserError
-from early_late.data import items
+from early_late.data import user_items
 from early_late.data.arrays import as_inputs
 from early_late.data.images.decoding import as_tensor, centre_crop, open_image
 from early_late.data.splits import Inputs
@@ -62,9 +62,11 @@ def _from_text(inputs: Any, context: int) -> Tensor:
 def _from_items(inputs: Any, shape: tuple[int, ...]) -> Inputs:
     named = inputs if isinstance(inputs, Mapping) else {"": inputs}
     arrays = {
-        key: np.asarray(value) for key, value in named.items() if key not in items.TARGET_KEYS
+        key: np.asarray(value) for key, value in named.items() if key not in user_items.TARGET_KEYS
     }
-    batch = {key: items.as_input(array) for key, array in arrays.items() if array.dtype.kind != "U"}
+    batch = {
+        key: user_items.as_input(array) for key, array in arrays.items() if array.dtype.kind != "U"
+    }
     if all(value.ndim <= len(shape) for value in batch.values()):
         raise UserError(f"predict takes a batch of examples of shape {shape}. Add a first axis.")
     return next(iter(batch.values())) if len(batch) == 1 else batch
