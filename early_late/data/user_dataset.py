@@ -17,9 +17,9 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
-from early_late.data import items
+from early_late.data import user_items
 from early_late.data.copies import copies_among, keys_of
-from early_late.data.holding_out import Splitting, source_from, with_copies
+from early_late.data.holding_out import source_from, with_copies
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task
@@ -51,7 +51,7 @@ class DatasetSplit(Split):
     dataset: Any
     indices: np.ndarray
     reading: Reading
-    reader: items.Reader
+    reader: user_items.Reader
     workers: int | None
     _kept: dict[torch.device, tuple[Inputs, Tensor]] = field(default_factory=dict, init=False)
 
@@ -69,9 +69,8 @@ class DatasetSplit(Split):
     def known_targets(self) -> np.ndarray:
         stride = self.reading.stride
         read = self.indices[self.indices % stride == 0] // stride
-        return self._stacked(
-            [self.reading.targets[index] for index in read] or self.reading.targets
-        )
+        targets = self.reading.targets
+        return self._stacked([targets[index] for index in read] or targets)
 
     def batches(
         self, requests: Iterable[Request], augment: AugmentConfig, device: torch.device
@@ -95,26 +94,26 @@ class DatasetSplit(Split):
         # An evaluation has no seed, and gets the same draws every time.
         with seeded(indices[0] if request.seed is None else request.seed):
             examples = [self.reader.read(self.dataset, index) for index in indices]
-        inputs = items.batch_of_inputs([inputs for inputs, _ in examples])
+        inputs = user_items.batch_of_inputs([inputs for inputs, _ in examples])
         return inputs, self.standardised(self._stacked([target for _, target in examples]))
 
     def _stacked(self, targets: list[np.ndarray]) -> np.ndarray:
-        stacked = items.padded(targets)
+        stacked = user_items.padded(targets)
         if self.reader.task == "classification":
             return one_label_each(stacked).astype(np.int64)
         return as_numbers(stacked) if self.reader.task == "regression" else stacked
 
 
 def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
-    """`given` is what the user's function returned."""
+    """Read the Dataset, or the dict of them, that the user's function has returned."""
     datasets = _by_split(given)
     with seeded(0):
-        if not task and items.holds_tokens(datasets["train"]):
+        if not task and user_items.holds_tokens(datasets["train"]):
             task = "language"
-        reader = items.Reader.of(datasets["train"], task)
+        reader = user_items.Reader.of(datasets["train"], task)
     readings = {name: _read(dataset, reader) for name, dataset in datasets.items()}
     if task != "language":
-        task = suitable_task(items.padded(readings["train"].targets), task)
+        task = suitable_task(user_items.padded(readings["train"].targets), task)
     splits = {
         name: DatasetSplit(
             dataset=dataset,
@@ -133,14 +132,8 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
         splits = {name: replace(split, classes=classes) for name, split in splits.items()}
     # Many a Dataset has an argument named split, and that key is then its own.
     method = None if "split" in parameters_of("dataset", config) else config.split
-    how = Splitting(
-        method,
-        config.test_fraction,
-        config.split_seed,
-        config.evaluate_on,
-        bool(config.allow_copies),
-    )
-    source = source_from(with_copies(splits, _copies(datasets, readings)), how)
+    config = replace(config, split=method)
+    source = source_from(with_copies(splits, _copies(datasets, readings)), config)
     source.task, source.encoding = task, {"kind": "items"}
     source.vocab_size = max(reading.vocab_size for reading in readings.values())
     if readings["train"].stride > 1:
@@ -186,12 +179,12 @@ def _by_split(given: Any) -> dict[str, Any]:
     return {SPLIT_NAMES[name]: dataset for name, dataset in named.items()}
 
 
-def _read(dataset: Any, reader: items.Reader) -> Reading:
+def _read(dataset: Any, reader: user_items.Reader) -> Reading:
     item_bytes = _check_repeatable(dataset, reader)
     stride = 1 + len(dataset) * item_bytes // MAX_READ_BYTES
     keeping = len(dataset) * item_bytes <= MAX_KEPT_BYTES
-    content, kept, targets, shapes, highest_id = hashlib.sha256(), [], [], set(), -1
-    keys = []
+    content, shapes, highest_id = hashlib.sha256(), set(), -1
+    keys, targets, kept = [], [], []
     with seeded(0):
         random_state = _random_state()
         for index in range(0, len(dataset), stride):
@@ -201,11 +194,10 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise UserError(f"Item {index} holds NaN or infinity. Fill or remove it.")
             keys.append(keys_of([b"".join(array.tobytes() for array in inputs.values())])[0])
-            ids = items.token_ids(inputs)
+            ids = user_items.token_ids(inputs)
             if ids is not None:
-                highest_id = max(
-                    highest_id, ids.max(), target.max() if reader.task == "language" else 0
-                )
+                highest_target = target.max() if reader.task == "language" else 0
+                highest_id = max(highest_id, ids.max(), highest_target)
             shapes.add(next(iter(inputs.values())).shape if ids is None else ids.shape)
             targets.append(target.copy())
             if keeping:
@@ -225,11 +217,11 @@ def _read(dataset: Any, reader: items.Reader) -> Reading:
         shape=max(shapes),
         vocab_size=int(highest_id) + 1,
         draws_random=draws_random,
-        inputs=items.batch_of_inputs(kept) if is_kept else None,
+        inputs=user_items.batch_of_inputs(kept) if is_kept else None,
     )
 
 
-def _check_repeatable(dataset: Any, reader: items.Reader) -> int:
+def _check_repeatable(dataset: Any, reader: user_items.Reader) -> int:
     """Read some items twice, under one seed. Returns an item's size in bytes."""
     indices = range(0, len(dataset), 1 + len(dataset) // 32)
     readings = []
