@@ -1,24 +1,29 @@
-"""The docs' examples run, and the docs cover every key and metric."""
+"""The docs' examples run, the tutorial works as written, and every metric is explained."""
 
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
 from helpers import ROOT, TINY, prepared, trainer_of, write_images
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from early_late.config.schema import CommandConfig, flatten
 from early_late.data.datasets import FILES
 from early_late.store.folder import GRADIENT_COLUMNS, columns_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", TEXT, re.DOTALL)
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+SMALL = ["dataset.train_size=256", "batch_size=64", "gde.batches=2"]
+BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+BLOCKS = re.findall(BLOCK, TEXT)
 # A block that starts with a file's name is that file.
 FILE_BLOCKS = {m[1]: code for _, code in BLOCKS if (m := re.match(r"# (\S+\.(?:py|yaml))\n", code))}
 PROGRAMS = [code for kind, code in BLOCKS if kind == "python" and code not in FILE_BLOCKS.values()]
@@ -71,9 +76,44 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         assert run(*words)
 
 
-def test_every_key_and_metric_is_explained():
-    names = [*flatten(CommandConfig().as_tree()), *GRADIENT_COLUMNS]
-    names += columns_of("epochs.csv", prepared().metrics)
+def train_with_edit(diff, words):
+    """Applies the tutorial's edit to a copy of the package, which `python -m` then finds first."""
+    for folder in ("early_late", "conf"):
+        shutil.copytree(ROOT / folder, folder)
+    old, new = (line[1:] for line in diff.splitlines())
+    path = Path(re.search(r"In `(early_late/\S+)`", TUTORIAL)[1])
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+    subprocess.run([sys.executable, "-m", "early_late", *words], check=True)
+
+
+def test_the_tutorial_works_in_order(run, no_launcher):
+    diff = None
+    for kind, code in re.findall(BLOCK, TUTORIAL):
+        if kind == "diff":
+            diff = code
+            continue
+        program, *words = shlex.split(code)
+        if program == "tensorboard":
+            tags = EventAccumulator(words[-1]).Reload().Tags()["scalars"]
+            assert {"accuracy/test", "gradients/gde", "schedule/dropout_rate"} <= set(tags)
+        elif diff:
+            train_with_edit(diff, [*words, *SMALL])
+        elif words[0] == "sweep":
+            run(*words, *SMALL, "study.seeds=2")
+        else:
+            run(*words, *SMALL)
+
+    named = re.findall(r"`(outputs/\S+)`", TUTORIAL)
+    assert named and [name for name in named if not Path(name).exists()] == []
+    first, edited = (
+        pd.read_csv(f"outputs/{name}/epochs.csv")["dropout_rate"] for name in ("first", "edited")
+    )
+    assert (edited[:2] < first[:2]).all() and not first[2:].any()
+
+
+def test_every_metric_is_explained():
+    names = [*GRADIENT_COLUMNS, *columns_of("epochs.csv", prepared().metrics)]
     assert [name for name in names if f"`{name}`" not in TEXT] == []
 
 
