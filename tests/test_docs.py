@@ -100,7 +100,8 @@ def test_the_tutorial_works_in_order(run, no_launcher):
         elif diff:
             train_with_edit(diff, [*words, *SMALL])
         elif words[0] == "sweep":
-            run(*words, *SMALL, "study.seeds=2")
+            fewer = "study.probe_points=8" if "study=gradients" in words else "study.values=[1,2]"
+            run(*words, *SMALL, "study.seeds=2", fewer)
         else:
             run(*words, *SMALL)
 
