@@ -42,7 +42,7 @@ STANDS_IN_FOR = (
     *("models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "5852fe4876"
+CHECKED_AGAINST = "41242784b6"
 
 _trials: dict[str, bool] = {}  # their outcomes, which hold for every seed and schedule
 _refusals: list[str] = []  # the errors that ended a trial
