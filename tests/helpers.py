@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from early_late.cli.recipe import CommandRecipe
 from early_late.config import parts
 from early_late.config.compose import Composer
 from early_late.launch.placing import claim, place
 from early_late.launch.runner import train_runs
 from early_late.launch.signals import StopRequest
+from early_late.studies.arms import Recipe
 from early_late.studies.plan import plan_study
 from early_late.training import sources
 from early_late.training.batches import Loader
@@ -46,8 +46,7 @@ def prepared(*overrides):
 
 
 def plan_of(*overrides, config_dir=None):
-    composer = Composer(list(overrides), config_dir)
-    return plan_study(CommandRecipe(composer, composer.config()))
+    return plan_study(Recipe(Composer(list(overrides), config_dir)))
 
 
 def trainer_of(run, ranks=CPU):

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from early_late.base.console import say, say_unwrapped, show_notes
-from early_late.base.errors import UserError
-from early_late.cli.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, make_override
-from early_late.config.schema import CommandConfig
+from early_late.config.schema import COMMAND_KEYS
 from early_late.launch.estimate import describe_cost
 from early_late.models.trial import HEAD_ONLY
 from early_late.studies import no_verdict
-from early_late.studies.arms import Arm, Settings, notes_on_files
+from early_late.studies.arms import Arm, Recipe, Settings
 from early_late.studies.choosing import Study, require_done
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.folder import StudyFolder
@@ -25,26 +23,14 @@ from early_late.studies.verdict import conclude, tested
 from early_late.training.checkpoint import load_checkpoint
 from early_late.training.spec import RunSpec
 
-CHOSEN_KEYS = {"schedule", "schedule.name", "schedule._target_", "dataset.evaluate_on"}
-CHOSEN_KEYS |= {"schedule.cutoff_epoch", "schedule.cutoff_share"}
-STEERING_KEYS = (
-    "diagnose.",
-    "hydra",
-    "output_dir",
-    "dry_run",
-    "ignore_code_changes",
-)  # no part of the recipe
+CHOSEN_KEYS = ("schedule", "schedule.cutoff_epoch", "schedule.cutoff_share", "dataset.evaluate_on")
 EVALUATIONS_PER_RUN = 4  # enough for a curve; only the last one counts
 
 
-def diagnose(composer: Composer, config: CommandConfig, typed: list[str]) -> int:
-    """`typed` has the overrides as the user wrote them, before they were quoted for Hydra."""
-    if chosen := composer.typed_keys & CHOSEN_KEYS:
-        raise UserError(
-            f"{min(chosen)} cannot be overridden here: diagnose chooses it. "
-            "Remove it, or see the diagnose.* keys in `--cfg job`."
-        )
-    recipe = CommandRecipe(composer, config)
+def diagnose(composer: Composer, words: list[str]) -> int:
+    """`words` are the overrides as the user wrote them, before they were quoted for Hydra."""
+    recipe = Recipe(composer)
+    config = recipe.config
     folder = StudyFolder.of(recipe, {"name": "diagnose"})
     runner = _Runner(recipe, folder)
     standard = runner.arm(Setting("standard", config.dropout.rate))
@@ -57,13 +43,14 @@ def diagnose(composer: Composer, config: CommandConfig, typed: list[str]) -> int
         no_verdict.head_only()
     stages = [runner.runs(requests) for requests in diagnosis.likely_stages()]
     recipe.schedule_options.refuse_unknown()
-    unused = CHOSEN_KEYS - {"schedule", "schedule._target_"}
-    show_notes([*run.notes, *folder.notes, *notes_on_files(recipe, unused, "diagnose chooses it.")])
+    unused = recipe.notes_on_unused(CHOSEN_KEYS, "diagnose chooses it.")
+    show_notes([*run.notes, *folder.notes, *unused])
     say(f"If the regime is clear: about {describe_cost(stages, recipe.launcher)}")
     if config.dry_run:
         return 0
 
-    with recipe.working_in(folder):
+    with recipe.working_in(folder.path):
+        folder.claim()
         findings = diagnosis.run()
         if not runner.has_confirmed:
             folder.record([], [])
@@ -73,7 +60,7 @@ def diagnose(composer: Composer, config: CommandConfig, typed: list[str]) -> int
         verdict = conclude(findings, trials, wording)
         advice: dict[str, Any] = dict.fromkeys(("overrides", "command", "tested"))
         if verdict.regime:
-            overrides = _overrides(typed, runner.train_settings(verdict.setting))
+            overrides = _overrides(words, runner.train_settings(verdict.setting))
             advice = {"overrides": overrides, "command": _command(composer, overrides)}
             advice["tested"] = runner.train_settings(tested(findings) or verdict.setting)
             verdict.text.append(f"Use: {advice['command']}")
@@ -92,7 +79,7 @@ def diagnose(composer: Composer, config: CommandConfig, typed: list[str]) -> int
 class _Runner:
     """Answers the diagnosis's requests with runs of the user's recipe."""
 
-    def __init__(self, recipe: CommandRecipe, folder: StudyFolder) -> None:
+    def __init__(self, recipe: Recipe, folder: StudyFolder) -> None:
         self.recipe, self.study = recipe, Study(folder, recipe.train)
         self.arms: dict[Setting, Arm] = {}
         self.has_confirmed = False
@@ -122,7 +109,7 @@ class _Runner:
     def arm(self, setting: Setting) -> Arm:
         if setting not in self.arms:
             every = self.recipe.config.eval_every
-            if every == 1 and "eval_every" not in self.recipe.typed_keys:
+            if every == 1 and not self.recipe.composer.set_by_user(["eval_every"]):
                 every = math.ceil(self.recipe.base.epochs / EVALUATIONS_PER_RUN)
             fixed = {"dataset.evaluate_on": "test", "eval_every": every}
             self.arms[setting] = self.recipe.arm(self._settings(setting) | fixed)
@@ -165,12 +152,13 @@ def _check_held_out(run: RunSpec) -> None:
         no_verdict.check_classes(split, labels.numpy())
 
 
-def _overrides(typed: list[str], settings: Settings) -> list[str]:
-    """What the user typed about the recipe, and then the settings."""
+def _overrides(words: list[str], settings: Settings) -> list[str]:
+    """The user's overrides of the recipe, and then the settings."""
+    dropped = (*settings, *CHOSEN_KEYS, "schedule.name", "schedule._target_", *COMMAND_KEYS)
     kept = [
         word
-        for word in typed
-        if key_of(word) not in settings and not key_of(word).startswith(STEERING_KEYS)
+        for word in words
+        if key_of(word) not in dropped and not key_of(word).startswith(("diagnose.", "hydra"))
     ]
     return kept + [make_override(key, value) for key, value in settings.items()]
 

@@ -17,8 +17,12 @@ from early_late.training.screen import show_metrics
 from early_late.training.spec import RunSpec
 
 
-def evaluate(path: Path, overrides: list[str]) -> int:
-    _, loader, metrics = reopen(path, overrides)
+def evaluate(path: Path, composer: Composer) -> int:
+    if path.is_file():
+        return _evaluate_file(path, composer)
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Name a run's folder or a file of weights.")
+    _, loader, metrics = reopen(path, composer.overrides)
     run, metric = loader.run, loader.run.metric
     if run.config.ema_decay:
         say("Loss and metrics are those of the weights' moving average.")
@@ -28,7 +32,7 @@ def evaluate(path: Path, overrides: list[str]) -> int:
     return 0
 
 
-def evaluate_file(path: Path, composer: Composer) -> int:
+def _evaluate_file(path: Path, composer: Composer) -> int:
     """The model and the data are chosen as for `train`."""
     weights, ema = read_weights(path)
     columns = {"Weights": weights} if ema is None else {"Weights": weights, "Their EMA": ema}
@@ -54,4 +58,4 @@ def _run_to_evaluate(composer: Composer) -> RunSpec:
     has_top_5 = len(data_of(config).train.classes) > 5 and config.task._target_ is None
     if has_top_5 and config.task.metric in (None, "accuracy"):
         config.task.metric = TOP_5.name  # accuracy is always measured too
-    return prepare(config, composer.typed_keys, for_training=False)
+    return prepare(config, for_training=False)

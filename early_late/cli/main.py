@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,7 +20,7 @@ from early_late.base.errors import Stopped, UserError
 from early_late.base.files import outlasting_its_reader
 from early_late.cli.help import PAGES, help_for
 from early_late.config.compose import Composer
-from early_late.config.overrides import quote_text
+from early_late.config.overrides import key_of, quote_text
 from early_late.store.migrations.records import upgrade_config
 
 
@@ -91,26 +93,26 @@ def _on_config(command: str, words: list[str], flags: argparse.Namespace) -> int
     composer = _composer([quote_text(word, flags.multirun) for word in words], flags)
     if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
         return _ask_hydra(composer, flags)
-    for group, owner in (("study", "sweep"), ("diagnose", "diagnose")):
-        for key in composer.typed_keys:
-            if key.partition(".")[0] == group and command != owner:
-                raise UserError(f"{key} has no effect on {command}. Use early-late {owner}.")
+    _refuse_misplaced(command, words)
     if flags.multirun or (command == "train" and composer.raw.hydra.mode == RunMode.MULTIRUN):
-        from early_late.cli.multirun import multirun
+        return _load("multirun")(composer)
+    if command == "train" and "hydra/launcher" in map(key_of, words):
+        raise UserError("A launcher runs only a multirun. Add -m.")
+    composer.config()  # before torch is imported, so that a typo is refused at once
+    return _load(command)(composer, words) if command == "diagnose" else _load(command)(composer)
 
-        return multirun(composer)
-    config = composer.config()  # before the imports, so that a typo is refused at once
-    if command == "sweep":
-        from early_late.cli.sweep import sweep
 
-        return sweep(composer, config)
-    if command == "diagnose":
-        from early_late.cli.diagnose import diagnose
+def _refuse_misplaced(command: str, words: list[str]) -> None:
+    """A file may serve several commands, but an override for another command is a slip."""
+    for key in map(key_of, words):
+        owner = {"study": "sweep", "diagnose": "diagnose"}.get(key.partition(".")[0], command)
+        if owner != command:
+            raise UserError(f"{key} has no effect on {command}. Use early-late {owner}.")
 
-        return diagnose(composer, config, words)
-    from early_late.cli.train import train
 
-    return train(composer, config)
+def _load(command: str) -> Callable[..., int]:
+    """Each command is the function of its name, in the file of its name."""
+    return getattr(import_module(f"early_late.cli.{command}"), command)
 
 
 def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> int:
@@ -131,34 +133,26 @@ def _on_folders(command: str, words: list[str], flags: argparse.Namespace) -> in
     # Run folders may have an equals sign in their names.
     paths = [Path(w).expanduser() for w in words if "=" not in w or Path(w).expanduser().exists()]
     settings = dict(w.split("=", 1) for w in words if Path(w).expanduser() not in paths)
-    if not paths or (command == "evaluate" and len(paths) > 1):
-        wanted = (
-            "one run's folder or file of weights" if command == "evaluate" else "one folder or more"
-        )
-        raise UserError(f"{command} takes {wanted}, as in early-late {command} outputs/NAME.")
-    output_dir = settings.pop("output_dir", None) if command != "evaluate" else None
+    if command == "evaluate" and len(paths) != 1:
+        raise UserError("evaluate takes one run's folder or file of weights, as in outputs/NAME.")
+    if not paths:
+        raise UserError(f"{command} takes one folder or more, as in outputs/NAME.")
+    if command == "evaluate":
+        return _load(command)(paths[0], _composer(_overrides(settings), flags))
+    output_dir = settings.pop("output_dir", None)
     if command == "report":
-        from early_late.cli.report import report
-
         ignore = settings.pop("ignore_code_changes", "false").lower()
         if settings or ignore not in ("true", "false"):
             raise UserError("report takes folders, output_dir=DIR and ignore_code_changes=true.")
-        return report(paths, output_dir, ignore == "true")
-    draws = settings.pop("draws", "30") if command == "prune" else "0"
+        return _load(command)(paths, output_dir, ignore == "true")
+    draws = settings.pop("draws", "30")
     if not draws.isdecimal():
         raise UserError(f"draws must be a whole number, not {draws!r}.")
-    overrides = [quote_text(f"{key}={value}") for key, value in settings.items()]
-    if command == "evaluate":
-        from early_late.cli.evaluate import evaluate, evaluate_file
+    return _load(command)(paths, _overrides(settings), output_dir, int(draws))
 
-        if paths[0].is_file():
-            return evaluate_file(paths[0], _composer(overrides, flags))
-        if not paths[0].exists():
-            raise UserError(f"{paths[0]} does not exist. Name a run's folder or a file of weights.")
-        return evaluate(paths[0], overrides)
-    from early_late.cli.prune import prune
 
-    return prune(paths, overrides, output_dir, int(draws))
+def _overrides(settings: dict[str, str]) -> list[str]:
+    return [quote_text(f"{key}={value}") for key, value in settings.items()]
 
 
 def _complain(message: str) -> None:

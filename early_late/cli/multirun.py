@@ -11,8 +11,7 @@ from early_late.base.console import say_unwrapped, short, show_location, show_no
 from early_late.base.errors import UserError
 from early_late.base.files import output_path
 from early_late.config.compose import Composer, check_sweeper, output_dir_of
-from early_late.config.overrides import key_of
-from early_late.config.schema import MAX_RUNS
+from early_late.config.schema import COMMAND_KEYS, MAX_RUNS
 from early_late.launch.callbacks import around_command
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import choose_launcher
@@ -22,14 +21,7 @@ from early_late.store.naming import folder_name
 from early_late.training.prepare import prepare
 from early_late.training.prepare_parts import ScheduleOptions
 
-LAUNCH_KEYS = (
-    "output_dir",
-    "dry_run",
-    "ignore_code_changes",
-    "hydra.launcher",
-    "hydra.callbacks",
-    "hydra.job.env_set",
-)
+LAUNCH_KEYS = (*COMMAND_KEYS, "hydra.launcher", "hydra.callbacks", "hydra.job.env_set")
 
 
 def multirun(composer: Composer) -> int:
@@ -42,7 +34,7 @@ def multirun(composer: Composer) -> int:
         _refuse_other_launch_settings(raw, job.raw)
         config = job.config()
         schedule_options.keep_known(config)
-        run = prepare(config, job.typed_keys, launcher.gpu_on_cluster)
+        run = prepare(config, launcher.gpu_on_cluster)
         run.overrides = job.overrides
         if seeds:
             runs += [run.with_seed(seed, bool(run.config.gde.enabled)) for seed in seeds]
@@ -78,16 +70,13 @@ def multirun(composer: Composer) -> int:
 def _jobs(composer: Composer) -> list[tuple[Composer, list[int]]]:
     """Each config of the grid with its seeds, so that it is composed and checked only once."""
     jobs, count = [], 0
-    for typed, typed_seeds in _by_config(composer.expand(composer.overrides)).items():
-        job = replace(composer, overrides=list(typed))
+    for overrides, own_seeds in _by_config(composer.expand(composer.overrides)).items():
+        job = replace(composer, overrides=list(overrides))
         check_sweeper(job.raw)
-        params = job.raw.hydra.sweeper.params or {}  # each experiment may bring its own
-        swept = [
-            f"{key}={v}" for key, v in params.items() if key_of(key) not in composer.typed_keys
-        ]
-        for from_file, file_seeds in _by_config(composer.expand(swept)).items():
-            seeds = typed_seeds or file_seeds
-            jobs.append((replace(job, overrides=[*from_file, *typed]) if from_file else job, seeds))
+        # Each experiment may bring its own sweeps.
+        for more, file_seeds in _by_config(composer.expand(job.swept_in_files())).items():
+            seeds = own_seeds or file_seeds
+            jobs.append((replace(job, overrides=[*more, *overrides]) if more else job, seeds))
             count += len(seeds) or 1
         if count > MAX_RUNS:
             raise UserError(f"A multirun takes up to {MAX_RUNS:,} runs. Sweep fewer values.")

@@ -3,26 +3,21 @@
 from dataclasses import asdict, replace
 
 from early_late.base.console import say, show_notes
-from early_late.cli.recipe import CommandRecipe
 from early_late.config.compose import Composer
 from early_late.config.schema import CommandConfig
 from early_late.launch.disk import check_disk
 from early_late.launch.estimate import show_dry_run
 from early_late.store.identity import arm_key
-from early_late.studies.arms import Arm
+from early_late.studies.arms import Arm, Recipe
 from early_late.studies.choosing import Study
 from early_late.studies.folder import StudyFolder
 from early_late.studies.plan import plan_study
 from early_late.studies.trials import SEED_GAP
 
 
-def sweep(composer: Composer, config: CommandConfig) -> int:
-    if config.study.experiment and not _names_a_recipe(composer):
-        experiment = f"experiment={config.study.experiment}"
-        say(f"No recipe is named, so this study uses {experiment}.")
-        composer = replace(composer, overrides=[*composer.overrides, experiment])
-        config = composer.config()
-    recipe, options = CommandRecipe(composer, config), config.study
+def sweep(composer: Composer) -> int:
+    recipe = Recipe(_with_experiment_of_study(composer))
+    config, options = recipe.config, recipe.config.study
     plan = plan_study(recipe)
     recipe.schedule_options.refuse_unknown()
     seeds = range(config.seed, config.seed + options.seeds)
@@ -42,7 +37,8 @@ def sweep(composer: Composer, config: CommandConfig) -> int:
         return 0
 
     check_disk([tuning, stand_ins], recipe.launcher)
-    with recipe.working_in(folder):
+    with recipe.working_in(folder.path):
+        folder.claim()
         arms, picks = list(plan.arms), []
         if tuning:
             study.tune(tuning, "Tuning on validation data")
@@ -64,9 +60,14 @@ def sweep(composer: Composer, config: CommandConfig) -> int:
     return 1 if failed else 0
 
 
-def _names_a_recipe(composer: Composer) -> bool:
-    keys = {"model", "dataset", "experiment", "model._target_", "dataset._target_"}
-    return bool(composer.typed_keys & keys or composer.config_name or composer.config_dir)
+def _with_experiment_of_study(composer: Composer) -> Composer:
+    """Add study.experiment, unless the user names a recipe."""
+    experiment = composer.config().study.experiment
+    keys = ("model", "dataset", "experiment", "model._target_", "dataset._target_")
+    if not experiment or composer.config_name or composer.config_dir or composer.set_by_user(keys):
+        return composer
+    say(f"No recipe is named, so this study uses experiment={experiment}.")
+    return replace(composer, overrides=[*composer.overrides, f"experiment={experiment}"])
 
 
 def _probed_seeds(config: CommandConfig, seeds: range) -> range:

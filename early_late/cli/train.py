@@ -3,17 +3,10 @@
 import math
 from functools import partial
 
-from early_late.base.console import (
-    console,
-    progress_bar,
-    say,
-    show_location,
-    show_notes,
-)
+from early_late.base.console import console, progress_bar, say, show_location, show_notes
 from early_late.base.errors import Stopped, UserError, first_line
 from early_late.base.files import output_path
 from early_late.config.compose import Composer, output_dir_of
-from early_late.config.schema import CommandConfig
 from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import Launcher
@@ -30,14 +23,13 @@ from early_late.training.trainer import Trainer
 MAX_EPOCH_LINES = 50  # on screen; train.log has them all
 
 
-def train(composer: Composer, config: CommandConfig) -> int:
-    if "hydra/launcher" in composer.typed_keys:
-        raise UserError("A launcher runs only a multirun. Add -m.")
+def train(composer: Composer) -> int:
+    config = composer.config()
     with join_ranks(config.device) as ranks:  # more than one only under torchrun
         is_first = ranks.rank == 0  # it alone prints and writes
         console.quiet = not is_first
         config.output_dir = output_dir_of(composer.raw, "run")
-        run = prepare(config, composer.typed_keys)
+        run = prepare(config)
         run.overrides = composer.overrides
         _check_shares(run, ranks)
         callbacks = callbacks_of(composer.raw) if is_first else None

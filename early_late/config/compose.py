@@ -3,7 +3,7 @@
 import copy
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -20,24 +20,11 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from early_late.base.errors import UserError
-from early_late.config import (
-    CONF,
-    GROUPS,
-    WITH_CUSTOM,
-    finetuning,
-    packaged_options,
-    table_defaults,
-    user_files,
-)
+from early_late.config import CONF, GROUPS, WITH_CUSTOM, packaged_options, user_files
+from early_late.config.adapted import adapted_defaults
 from early_late.config.messages import plain_errors, unsupported_sweeper
 from early_late.config.overrides import key_of, make_override
-from early_late.config.schema import (
-    MAX_RUNS,
-    MISSING,
-    OVERRULING_KEYS,
-    PARTS,
-    CommandConfig,
-)
+from early_late.config.schema import MAX_RUNS, MISSING, PARTS, CommandConfig, overruling
 
 # Without its types, so that a part's YAML file may add options. typed_config checks the types.
 ConfigStore.instance().store(name="schema", node=CommandConfig().as_tree())
@@ -56,20 +43,12 @@ class Composer:
     config_name: str | None = None
     upgrade: Callable[[dict], dict] = dict  # for a config.yaml that an earlier release stored
 
-    @property
-    def typed_keys(self) -> set[str]:
-        return {key_of(override) for override in self.overrides}
-
     @cached_property
     def raw(self) -> DictConfig:
         """The config as Hydra composes it, with its own settings under `hydra`."""
         with self._initialized() as (name, overrides):
             raw = hydra.compose(name, overrides, return_hydra_config=True)
-            model = raw.get("model")
-            if isinstance(model, DictConfig) and finetuning.is_pretrained(model):
-                defaults = finetuning.defaults_for(raw)
-            else:
-                defaults = table_defaults.defaults_for(raw)
+            defaults = adapted_defaults(raw)
             if not defaults:
                 return raw
             ConfigStore.instance().store("defaults", defaults, "adapted", package="_global_")
@@ -80,30 +59,38 @@ class Composer:
         settings = dict(settings or {})
         chosen = [key for key in settings if key in COMPOSED_KEYS or key.endswith("._target_")]
         raw = self._choosing({key: settings.pop(key) for key in chosen}).raw
-        for strong, weak in OVERRULING_KEYS.items():
-            if weak in self.typed_keys | settings.keys() and strong not in self.typed_keys:
-                settings.setdefault(strong, None)  # or a file would overrule the command line
+        settings = dict.fromkeys(overruling(self._overridden) + overruling(settings)) | settings
         raw = copy.deepcopy(raw)
         with plain_errors():
             for key, value in settings.items():
                 OmegaConf.update(raw, key, value, merge=False, force_add=True)
         return typed_config(raw)
 
-    def set_in_files(self, keys: Iterable[str]) -> dict[str, Any]:
-        """Those of the keys that the user's own files change, with their values."""
-        if self.config_dir is None and self.config_name is None:
-            return {}
-        choices = {group: self.raw.hydra.runtime.choices.get(group) for group in GROUPS}
-        del choices["schedule"]  # this choice is itself a setting to look for
-        packaged = [
-            f"{g}={option}" for g, option in choices.items() if option in packaged_options(g)
-        ]
-        ours = Composer(packaged).raw
-        values = {key: OmegaConf.select(self.raw, key) for key in set(keys) - self.typed_keys}
-        changed = [key for key in values if values[key] != OmegaConf.select(ours, key)]
-        # A schedule's file need not name it.
-        name = self.config().schedule.name
-        return {key: name if key == "schedule.name" else values[key] for key in changed}
+    def set_by_user(self, keys: Collection[str]) -> dict[str, Any]:
+        """Those of the keys or groups that an override sets or a user's file changes, with values.
+
+        A file that repeats a default changes nothing, since a run's config.yaml lists every key.
+        """
+
+        def is_set(key: str) -> bool:
+            if key == "schedule":
+                parts = ("schedule.name", "schedule._target_")
+                return key in self._overridden or any(map(is_set, parts))
+            return key in self._overridden or value_in(self, key) != value_in(self._packaged, key)
+
+        def value_in(composer: Composer, key: str) -> Any:
+            where = f"hydra.runtime.choices.{key}" if key in GROUPS else key
+            return OmegaConf.select(composer.raw, where, throw_on_resolution_failure=False)
+
+        values = {key: value_in(self, key) for key in keys if is_set(key)}
+        if "schedule" in values:  # a target or a name may have replaced the group's option
+            values["schedule"] = self.config().schedule.name
+        return values
+
+    def swept_in_files(self) -> list[str]:
+        """The sweeps under hydra.sweeper.params, as overrides. A real override wins over one."""
+        params = self.raw.hydra.sweeper.params or {}
+        return [f"{key}={params[key]}" for key in params if key_of(key) not in self._overridden]
 
     def expand(self, overrides: list[str]) -> list[list[str]]:
         """The overrides of each job of a multirun, from Hydra's own sweeper."""
@@ -123,7 +110,7 @@ class Composer:
         # In a grid over schedules, an option exists only for some of them.
         overrides = [re.sub(r"^\+?(?=schedule\.)", "++", override) for override in overrides]
         for group in WITH_CUSTOM:
-            if f"{group}._target_" in self.typed_keys and group not in self.typed_keys:
+            if f"{group}._target_" in self._overridden and group not in self._overridden:
                 overrides.insert(0, f"{group}=custom")
         with plain_errors():
             if self.config_dir is None and self.config_name in (None, "config"):
@@ -158,6 +145,19 @@ class Composer:
         if overrides not in self._variants:
             self._variants[overrides] = replace(self, overrides=list(overrides))
         return self._variants[overrides]
+
+    @property
+    def _overridden(self) -> set[str]:
+        return {key_of(override) for override in self.overrides}
+
+    @cached_property
+    def _packaged(self) -> "Composer":
+        """The config without the user's files: the same options of each group but `schedule`."""
+        if self.config_dir is None and self.config_name is None:
+            return self
+        choices = self.raw.hydra.runtime.choices
+        groups = [group for group in GROUPS if choices.get(group) in packaged_options(group)]
+        return Composer([f"{group}={choices[group]}" for group in groups if group != "schedule"])
 
     @cached_property
     def _variants(self) -> dict[tuple[str, ...], "Composer"]:

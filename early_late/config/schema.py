@@ -4,6 +4,7 @@ The keys under dataset are in dataset_keys.py, and those under study and diagnos
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ COUNT_OR_ALL = Rule(
     "a number of examples above 0, or all",
     lambda value: value == "all" or (type(value) is int and value > 0),
 )
+COMMAND_KEYS = ("output_dir", "dry_run", "ignore_code_changes")  # they belong to no single run
 PARTS = ("dataset", "task", "optimizer", "schedule")
 
 
@@ -188,6 +190,11 @@ class CommandConfig(Config):
     dry_run: bool = False
     ignore_code_changes: bool = False  # carry on or reuse runs that differ only in code
     tables: dict[str, Any] = field(default_factory=dict)  # for a recipe's ${interpolations}
+
+
+def overruling(keys: Collection[str]) -> list[str]:
+    """The keys to clear, so that a value from an earlier source does not overrule one of `keys`."""
+    return [key for key, weak in OVERRULING_KEYS.items() if weak in keys and key not in keys]
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

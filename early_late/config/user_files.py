@@ -13,6 +13,7 @@ import yaml
 
 from early_late.base.errors import UserError
 from early_late.config import CONF, GROUPS, WITH_CUSTOM
+from early_late.config.schema import flatten, overruling
 
 PRIMARY = "user_primary"
 
@@ -21,7 +22,7 @@ def stage(
     folder: Path,
     name: str | None,
     staging: Path,
-    typed_keys: set[str],
+    overridden: set[str],
     upgrade: Callable[[dict], dict],
 ) -> str:
     """Copy the configs in `folder` to `staging`. Returns the name of the primary config."""
@@ -31,8 +32,8 @@ def stage(
         for path in _yaml_files(folder / group):
             text = _read(path)
             if group == "experiment":
-                content = yaml.safe_load(text) or {}
-                _yield_to_command_line(content, typed_keys)
+                content = _nested(yaml.safe_load(text) or {})
+                _yield_to_command_line(content, overridden)
                 # Without this header an experiment's keys would land under `experiment`.
                 text = f"# @package _global_\n{yaml.safe_dump(content, sort_keys=False)}"
             (staging / group).mkdir(exist_ok=True)
@@ -48,14 +49,14 @@ def stage(
         return "config"
     # Under another name, so that a user's config.yaml can build on ours.
     primary = _with_defaults(upgrade(yaml.safe_load(_read(found[0])) or {}))
-    _yield_to_command_line(primary, typed_keys)
+    _yield_to_command_line(primary, overridden)
     (staging / f"{PRIMARY}.yaml").write_text(yaml.safe_dump(primary), encoding="utf-8")
     return PRIMARY
 
 
-def _yield_to_command_line(content: dict[str, Any], typed_keys: set[str]) -> None:
+def _yield_to_command_line(content: dict[str, Any], overridden: set[str]) -> None:
     """Hydra would let a block that names a schedule or model win over `schedule=` or `model=`."""
-    for group in typed_keys.intersection(GROUPS):
+    for group in overridden.intersection(GROUPS):
         block = content.get(group)
         if isinstance(block, dict) and block.keys() & {"name", "_target_"}:
             kept = block.keys() - {"name", "_target_"} if group == "schedule" else set()
@@ -130,7 +131,8 @@ def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nested(content: dict[str, Any]) -> dict[str, Any]:
-    """Read `dataset.root: photos` as the command line would."""
+    """Read the keys as the command line would: `dataset.root: photos`, or a share of the run."""
+    content |= dict.fromkeys(overruling(flatten(content)))
     for key in [key for key in content if "." in str(key)]:
         section, _, inner = key.partition(".")
         if isinstance(content.setdefault(section, {}), dict):

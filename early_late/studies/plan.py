@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 
 from early_late.base.errors import UserError, first_line
-from early_late.config.schema import SHARE_KEYS
+from early_late.config.schema import SHARE_KEYS, overruling
 from early_late.config.study_keys import StudyConfig
 from early_late.store.identity import digest, without
-from early_late.studies.arms import Arm, Recipe, Settings, notes_on_files
+from early_late.studies.arms import Arm, Recipe, Settings
 
 MAX_VALUES = 200
-VALUE_LISTS = ("study.values", "study.second_values")
 
 
 @dataclass
@@ -30,9 +29,8 @@ def plan_study(recipe: Recipe) -> Plan:
     schedules = study.schedules = _schedules(recipe, study)
     _check_keys(recipe, study)
     _check_second_key(study)
-    plan = Plan(notes=notes_on_files(recipe, _varied_keys(study), "the study varies it."))
+    plan = Plan(notes=[*_check_chosen_schedule(recipe, study), *_notes_on_varied(recipe, study)])
     tunes_other_key = study.tune_key not in (None, study.key)
-    skipping = study.skip_unfit and recipe.typed_keys.isdisjoint(VALUE_LISTS)
     skipped: dict[str, UserError] = {}
     for settings in _settings(recipe, study, schedules):
         try:
@@ -41,7 +39,7 @@ def plan_study(recipe: Recipe) -> Plan:
             else:
                 plan.arms.append(_checked(recipe.arm(settings)))
         except UserError as error:
-            if not skipping:
+            if not study.skip_unfit:
                 raise
             skipped.setdefault(settings["schedule"], error)
             plan.notes.append(f"Left out: {first_line(error)}")
@@ -59,43 +57,42 @@ def plan_study(recipe: Recipe) -> Plan:
 
 
 def _schedules(recipe: Recipe, study: StudyConfig) -> list[str]:
-    """Those that run at every value. A schedule that the user chose is used, or refused."""
-    chosen, schedules = recipe.config.schedule.name, study.schedules
-    if schedules is None:
-        schedules = ["early" if chosen in study.references else chosen]
-    if not schedules:
+    """Those that run at every value."""
+    if study.schedules == []:
         raise UserError("study.schedules is empty. Use 'study.schedules=[early]'.")
-    list_key, used = "study.schedules", schedules
-    if study.key == "schedule":
-        list_key, used = "study.values", study.values or []
-        if "study.schedules" in recipe.typed_keys:
-            raise UserError(f"study={study.name} takes its schedules from study.values. Set that.")
-    keys = ["schedule", "schedule.name", "schedule._target_"]
-    on_command_line = bool(recipe.typed_keys.intersection(keys))
-    in_file = list_key not in recipe.typed_keys and bool(recipe.set_in_files(keys[1:]))
-    if chosen not in used and (on_command_line or (in_file and chosen not in study.references)):
+    chosen = recipe.config.schedule.name
+    return study.schedules or ["early" if chosen in study.references else chosen]
+
+
+def _check_chosen_schedule(recipe: Recipe, study: StudyConfig) -> list[str]:
+    """Refuse a schedule that would not run. If the user lists those that do, a note is enough."""
+    name = "values" if study.key == "schedule" else "schedules"
+    chosen, used = recipe.config.schedule.name, getattr(study, name) or []
+    if chosen in (*used, *study.references):
+        return []
+    notes = recipe.notes_on_unused(["schedule"], f"study.{name} names the schedules.")
+    if notes and not recipe.composer.set_by_user([f"study.{name}"]):
         raise UserError(
             f"You chose schedule={chosen}, which study={study.name} does not vary.\n"
-            f"Remove that, set '{list_key}=[{chosen}]', or use study=rate or study=late."
+            f"Remove that, set 'study.{name}=[{chosen}]', or use study=rate or study=late."
         )
-    return schedules
+    return notes
 
 
-def _varied_keys(study: StudyConfig) -> set[str]:
-    keys = (study.key, study.second_key, study.tune_key)
-    varied = {key for key in keys if key and key != "schedule"}
-    return varied | {SHARE_KEYS[key] for key in varied & SHARE_KEYS.keys()}
+def _notes_on_varied(recipe: Recipe, study: StudyConfig) -> list[str]:
+    """A note for each of the user's values that the study's own replace."""
+    lists = {study.tune_key: "tune_values", study.second_key: "second_values", study.key: "values"}
+    notes = []
+    for key, name in lists.items():
+        if key == "schedule":
+            notes += recipe.notes_on_unused(["study.schedules"], f"study.{name} names them.")
+        elif key:
+            keys = [key, *overruling([key]), *([SHARE_KEYS[key]] if key in SHARE_KEYS else [])]
+            notes += recipe.notes_on_unused(keys, f"the study varies it, over study.{name}.")
+    return notes
 
 
 def _check_keys(recipe: Recipe, study: StudyConfig) -> None:
-    if typed := recipe.typed_keys & _varied_keys(study):
-        key = min(typed)
-        lists = {study.tune_key: "tune_values", study.second_key: "second_values"}
-        values = "values" if key == study.key else lists.get(key, "values")
-        raise UserError(
-            f"{key} cannot be overridden here: the study varies it. "
-            f"Give its values as 'study.{values}=[...]'."
-        )
     if fixed := {study.key, study.second_key} & {"seed", "output_dir"}:
         raise UserError(f"{fixed.pop()} cannot be swept. For more seeds, set study.seeds.")
     if "gde.enabled" in (study.key, study.second_key):
@@ -174,7 +171,8 @@ def _probe_settings(recipe: Recipe, study: StudyConfig) -> Settings:
         return {}
     size = recipe.config.gde.reference_size or "all"
     probe = {"gde.points": study.probe_points, "gde.reference_size": size, "gde.cosine": True}
-    return {key: value for key, value in probe.items() if key not in recipe.typed_keys}
+    own = recipe.composer.set_by_user(probe)
+    return {key: value for key, value in probe.items() if key not in own}
 
 
 def _candidates(recipe: Recipe, study: StudyConfig, settings: Settings) -> list[Arm]:

@@ -2,13 +2,12 @@
 
 import copy
 import math
-from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 
 from early_late.base.errors import UserError
 from early_late.base.files import output_path
-from early_late.config.finetuning import inputs_of_weights, is_pretrained
+from early_late.config.adapted import inputs_of_weights, is_pretrained
 from early_late.config.schema import Config
 from early_late.config.settings import walk
 from early_late.data.load import Data, EarlierSplit, data_of
@@ -40,11 +39,10 @@ MAX_STEPS = 100_000_000
 
 def prepare(
     config: Config,
-    typed_keys: Collection[str] = (),
     gpu_on_cluster: bool | None = None,
     for_training: bool = True,
 ) -> RunSpec:
-    """Defaults are adjusted to fit the data. A value from the command line is refused instead.
+    """Fill in the defaults that depend on the data, and try the model.
 
     `gpu_on_cluster` is None for a run on this machine, whose devices we can see. A model that
     will only be evaluated need not pass the trial.
@@ -68,7 +66,8 @@ def prepare(
 
     data = data_of(config, earlier_split)
     _check_augmentation(config, data)
-    batch_size = config.batch_size = _batch_size(config, data, "batch_size" in typed_keys)
+    batch_size, batch_notes = _batch_size(config, data)
+    config.batch_size = batch_size
     config.accumulation_steps = _pieces(config, data, batch_size)
     steps_per_epoch = len(data.train) // batch_size  # the last short batch is dropped
     epochs = config.epochs = _epochs(config, data, steps_per_epoch)
@@ -86,7 +85,7 @@ def prepare(
     prepare_parts.check_optimizer(config, model)
     fill_in_probe(config, data, model)
 
-    notes = [*data.notes, _describe(config, data, steps_per_epoch), *model_notes]
+    notes = [*data.notes, *batch_notes, _describe(config, data, steps_per_epoch), *model_notes]
     if config.gde.enabled:
         notes.append(describe_probe(config, data))
     if config.ema_decay:
@@ -167,13 +166,13 @@ def _check_augmentation(config: Config, data: Data) -> None:
         )
 
 
-def _batch_size(config: Config, data: Data, typed: bool) -> int:
+def _batch_size(config: Config, data: Data) -> tuple[int, list[str]]:
+    """At most the training set, with a note if that lowers the config's value."""
     examples = len(data.train)
+    if config.batch_size and config.batch_size > examples:
+        return examples, [f"batch_size is lowered to the {examples:,} training examples."]
     largest = FINETUNING_BATCH if is_pretrained(config.model) else 256
-    size = config.batch_size or min(largest, max(16, examples // 8))
-    if size > examples and typed and config.batch_size:
-        raise UserError(f"batch_size={size} is more than the {examples:,} training examples.")
-    return min(size, examples)
+    return config.batch_size or min(largest, max(16, examples // 8), examples), []
 
 
 def _pieces(config: Config, data: Data, batch_size: int) -> int:

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from early_late.base.errors import UserError, as_user_error, first_line
-from early_late.config import table_defaults
+from early_late.config.adapted import is_pretrained, table_weight_decay
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.finetuning import is_pretrained
 from early_late.config.parts import (
     bind_part,
     parameters_of,
@@ -174,7 +173,7 @@ def fill_in_optimizer(config: Config, model: nn.Module, data: Data) -> None:
     if optimizer.weight_decay is None and is_our_adamw and config.dataset.name == "table":
         # With the validation rows, so that a study chooses and confirms at one value.
         rows = config.dataset.train_size or data.available
-        optimizer.weight_decay = table_defaults.weight_decay(rows, len(data.train.classes))
+        optimizer.weight_decay = table_weight_decay(rows, len(data.train.classes))
     for key in (entry.name for entry in fields(optimizer) if entry.metadata.get("argument")):
         if key in taken and getattr(optimizer, key) is None:
             default = taken[key].default

@@ -59,15 +59,17 @@ def test_a_model_that_learned_nothing_gets_no_verdict(run):
     assert not Path("out/runs").exists()
 
 
-def test_what_it_prints_fits_80_columns_and_the_command_reads_as_typed(run, refused, monkeypatch):
+def test_what_it_prints_fits_80_columns_and_the_command_can_be_copied(run, refused, monkeypatch):
     monkeypatch.setattr(console, "width", 80)
     options = [*table([0, 1] * 300, signal=1), "task.metric=loss"]
+    options += ["dataset.evaluate_on=validation"]  # diagnose chooses this itself
     printed = run("diagnose", *options, "diagnose.max_runs=16", "output_dir=out")
     assert max(map(len, printed.splitlines())) <= 80
     verdict = json.loads(Path("out/verdict.json").read_text())
     assert verdict["command"].startswith(
         "early-late train dataset=table 'dataset.path=my data.csv'"
     )
+    assert "evaluate_on" not in verdict["command"]
     words = shlex.split(printed.partition("Use:")[2].replace("\\\n", ""))
     assert words == shlex.split(verdict["command"])
     assert "<pre><code>early-late train " in Path("out/report.html").read_text()

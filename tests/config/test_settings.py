@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -62,10 +63,71 @@ def test_a_study_runs_the_files_schedule_or_refuses(refused, file, text, overrid
     assert "schedule=late" in refused("sweep", "--config-dir", "conf", "study=cutoff", *overrides)
 
 
-def test_a_study_says_which_of_the_files_settings_it_varies():
-    write("conf/config.yaml", "dropout.rate: 0.25")
-    plan = plan_of(*TINY, "study=rate", "study.values=[0.2]", config_dir=Path("conf"))
-    assert plan.notes == ["Your config's dropout.rate=0.25 is not used: the study varies it."]
+@pytest.fixture(params=["override", "file"])
+def given(request):
+    """The arguments that give key=value settings, on the command line or in a YAML file."""
+
+    def arguments(*settings):
+        if request.param == "override":
+            return list(settings)
+        write("conf/config.yaml", "\n".join(setting.replace("=", ": ") for setting in settings))
+        return ["--config-dir", "conf"]
+
+    return arguments
+
+
+@pytest.mark.parametrize(
+    ("study", "setting", "values"),
+    [
+        ("rate", "dropout.rate=0.25", "values"),
+        ("shape", "dropout.rate=0.25", "tune_values"),
+        ("grid", "dropout.rate=0.25", "second_values"),
+        ("cutoff", "schedule.cutoff_epoch=1", "values"),
+    ],
+)
+def test_a_study_says_which_settings_it_varies(run, given, study, setting, values):
+    command = ["sweep", *PENGUINS, f"study={study}", "study.seeds=1", "study.tune_seeds=1"]
+    printed = run(*command, *given(setting), "dry_run=true")
+    assert (
+        f"Your config's {setting} is not used: the study varies it, over study.{values}." in printed
+    )
+    assert runs_in(printed) == runs_in(run(*command, "dry_run=true"))
+
+
+def runs_in(dry_run):
+    names = re.findall(r"/(?:runs|tuning)/(\S+)", dry_run)
+    assert names
+    return names
+
+
+def test_diagnose_says_which_settings_it_chooses(run, given):
+    settings = ["schedule=late", "schedule.cutoff_epoch=1"]
+    printed = run("diagnose", *TINY, *given(*settings), "dry_run=true")
+    for setting in settings:
+        assert f"Your config's {setting} is not used: diagnose chooses it." in printed
+
+
+def test_a_schedule_beside_a_list_of_others_gets_a_note(run, given):
+    settings = given("schedule=late", "study.schedules=[increasing]")
+    printed = run("sweep", *TINY, "study=rate", "study.seeds=1", *settings, "dry_run=true")
+    assert "schedule=late is not used: study.schedules names" in printed
+
+
+def test_a_batch_larger_than_the_training_set_is_lowered(run, given):
+    printed = run("train", *PENGUINS, *given("batch_size=1000"), "dry_run=true")
+    assert "batch_size is lowered to the 240 training examples" in printed
+
+
+def test_a_study_leaves_out_the_values_that_do_not_fit(run, given):
+    command = ["sweep", *PENGUINS, "study=batch_size", "study.seeds=1", "dry_run=true"]
+    printed = run(*command, *given("study.values=[32,1000]"))
+    assert "Left out: batch_size=1000 is more than the 240" in printed
+
+
+def test_a_share_wins_over_an_experiments_epochs(run, given):
+    write("conf/experiment/mine.yaml", "schedule.cutoff_epoch: 1")
+    command = ["train", *TINY, "experiment=mine", "--config-dir", "conf", "dry_run=true"]
+    assert "-cut1.5-" in run(*command, *given("schedule.cutoff_share=0.5"))
 
 
 def test_each_experiment_of_a_study_keeps_its_length():
@@ -74,7 +136,7 @@ def test_each_experiment_of_a_study_keeps_its_length():
     assert lengths == {(50, 128), (125, 30)}
 
 
-def test_a_typed_share_wins_over_a_files_epochs():
+def test_a_share_on_the_command_line_wins_over_a_files_epochs():
     write("conf/config.yaml", "schedule.cutoff_epoch: 2")
     config = Composer(["schedule.cutoff_share=0.5"], Path("conf")).config()
     assert prepare.prepare(config).config.schedule.cutoff_epoch == 6
@@ -119,7 +181,7 @@ def test_on_a_login_node_precision_follows_what_the_jobs_ask_for(request_, preci
         ["model=cnn", "hydra/launcher=submitit_slurm", f"hydra.launcher.{request_}"]
     )
     on_gpu = choose_launcher(composer.raw).gpu_on_cluster
-    assert prepare.prepare(composer.config(), (), on_gpu).identity["precision"] == precision
+    assert prepare.prepare(composer.config(), on_gpu).identity["precision"] == precision
     assert prepared("model=cnn").identity["precision"] == "fp32"
 
 

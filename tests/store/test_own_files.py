@@ -8,7 +8,6 @@ import pytest
 from helpers import PENGUINS, StopAfter, prepared, train_in
 
 from early_late.base.errors import Stopped
-from early_late.cli import recipe
 from early_late.store.outputs import Outputs
 
 SWEEP = ["sweep", *PENGUINS, "study.seeds=2", "output_dir=out"]
@@ -90,7 +89,7 @@ def test_a_verdict_never_stands_above_other_arms(run, monkeypatch):
         for each in runs:
             train_in(each.folder.path.parent, [each])
 
-    monkeypatch.setattr(recipe, "train_all", stop_before_confirming)
+    monkeypatch.setattr("early_late.studies.arms.train_all", stop_before_confirming)
     run(*command, "diagnose.seeds=3", code=130)
     assert {path.name for path in Path("out").glob("[!.]*")} == {"runs", "tuning", "sweep.json"}
 

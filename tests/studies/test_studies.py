@@ -80,7 +80,6 @@ def test_two_keys_are_crossed_and_the_baseline_follows_only_the_one_that_changes
 @pytest.mark.parametrize(
     ("option", "words"),
     [
-        ("dropout.rate=0.3", "study.second_values=[...]"),
         ("study.second_values=[]", "needs its values"),
         ("study.second_key=null", "needs a study.second_key"),
         ("study.second_key=schedule.cutoff_epoch", "another key"),

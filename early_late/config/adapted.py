@@ -1,4 +1,7 @@
-"""The defaults for pretrained weights, which any experiment or key of the user's overrides."""
+"""Other defaults for pretrained weights and for tables. Experiments and the user's keys win.
+
+training/prepare.py fills in the nulls, once it knows the data and the model.
+"""
 
 from statistics import fmean
 from typing import Any
@@ -12,14 +15,37 @@ COLOUR = ("cifar10", "cifar100")
 RESIZED = ("folder", "imagenet")
 
 
+def adapted_defaults(raw: DictConfig) -> dict[str, Any]:
+    model = raw.get("model")
+    if isinstance(model, DictConfig) and is_pretrained(model):
+        return _for_finetuning(raw)
+    return _for_mlp_on_table(raw.hydra.runtime.choices)
+
+
+def _for_mlp_on_table(choices: DictConfig) -> dict[str, Any]:
+    """A smaller model, since the recipe for images learns a small, noisy table by heart."""
+    is_whole_recipe = choices.get("experiment") in packaged_options("experiment")
+    if choices.get("dataset") != "table" or choices.get("model") != "mlp" or is_whole_recipe:
+        return {}
+    defaults: dict[str, Any] = {"model": {"depth": 2}}
+    if choices.get("optimizer") == "adamw":
+        defaults["optimizer"] = {"weight_decay": None}
+    return defaults
+
+
+def table_weight_decay(rows: int, classes: int) -> float:
+    """Less with more rows, and with more classes, which need larger outputs to tell apart."""
+    for_a_small_table = 10 / classes if classes else 2
+    return float(f"{max(0.05, for_a_small_table * min(1, 3000 / rows)):.2g}")
+
+
 def is_pretrained(model: Any) -> bool:
     target = str(model.get("_target_"))
     from_zoo = target.startswith("early_late.models.zoo.") and model.get("pretrained") is True
     return from_zoo or target.endswith(".from_pretrained")
 
 
-def defaults_for(raw: DictConfig) -> dict[str, Any]:
-    """training/prepare.py fills in the nulls, once it knows the data and the model."""
+def _for_finetuning(raw: DictConfig) -> dict[str, Any]:
     choices = raw.hydra.runtime.choices
     defaults: dict[str, Any] = {}
     # A user's own file for a group holds their choices, and comes before these defaults.
