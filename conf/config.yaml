@@ -1,4 +1,4 @@
-# The default recipe. early_late/config/schema.py lists every key; docs/configuration.md explains them.
+# The default recipe. docs/keys.md lists every key.
 defaults:
   - schema
   - _self_
@@ -8,7 +8,7 @@ defaults:
   - optimizer: adamw
   - schedule: early
   - study: cutoff
-  - adapted: null  # chosen by early_late/config/compose.py, for pretrained weights and for tables
+  - adapted: null  # chosen by early_late/config/adapted.py, for pretrained weights and for tables
   - experiment: null
   - override hydra/launcher: joblib
 

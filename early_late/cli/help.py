@@ -1,8 +1,14 @@
-"""What `--help` prints: an overview, and a page for each command. A key stands with its default."""
+"""What `--help` prints. A key's meaning comes from the schema, and its default from conf/."""
 
 import textwrap
+from dataclasses import replace
+from typing import Any
 
 from early_late.config import GROUPS, packaged_options
+from early_late.config.compose import Composer
+from early_late.config.schema import MISSING, MODEL_KEYS, flatten
+from early_late.config.settings import walk
+from early_late.config.study_keys import StudyConfig
 
 OVERVIEW = """\
 early-late: does early or late dropout help your model?
@@ -25,7 +31,9 @@ Options
   --version
 """
 
-TRAIN = """\
+# In a page, a line that starts with @ lists keys or groups to describe.
+PAGES = {
+    "train": """\
 Usage: early-late train [-m] [key=value ...]
 
 Train one run. With -m, train every combination of values such as a,b,c.
@@ -38,25 +46,13 @@ Examples
   early-late train experiment=language
 
 Groups
-{groups}
+@ model dataset task optimizer schedule experiment
 
 Keys, with their defaults
-  dropout.rate=0.1             the peak probability of dropping
-  dropout.kind=dropout         or stochastic_depth, drop_connect, input
-  schedule.cutoff_epoch=null   where early dropout ends or late dropout begins;
-                               null: after a sixth of the run
-  schedule.shape=linear        of early dropout; or constant, cosine
-  epochs=12
-  batch_size=256               of one update, over all processes
-  max_piece_size=null          the most examples in a process's memory at once
-  optimizer.lr=0.004           the peak, after the warm-up
-  model.checkpoint=null        a file of starting weights
-  ema_decay=null               evaluate a moving average of the weights
-  seed=0
-  device=auto                  or cpu, cuda, cuda:N, mps
-{shared_keys}{options}"""
-
-SWEEP = """\
+@ dropout.rate dropout.kind schedule.cutoff_epoch schedule.cutoff_share schedule.shape
+@ epochs batch_size max_piece_size optimizer.lr model.checkpoint ema_decay seed device
+""",
+    "sweep": """\
 Usage: early-late sweep [study=NAME] [key=value ...]
 
 Vary a setting over paired seeds, and compare each arm with no dropout.
@@ -66,29 +62,18 @@ Examples
   early-late sweep dry_run=true
   early-late sweep study=rate study.seeds=5 'study.values=[0.05,0.1,0.3]'
   early-late sweep study=late
-  early-late sweep study=grid
 
 Groups
-{studies}
+@ study
+
+Keys that each study sets for itself, with the defaults for a study of your own
+@ study.key study.values study.shares study.second_key study.second_values
+@ study.schedules study.references study.tune_key study.tune_values
 
 Keys, with their defaults
-  study.seeds=10               for each arm, counted from `seed`
-  study.metric=final           the epoch at which arms are compared; or best
-  study.tune_seeds=5           for choices that are made on validation data
-{shared_keys}
-Keys that each study sets for itself
-  study.key                    the key or group that varies
-  study.values                 its values
-  study.shares                 or its values as shares of `epochs`
-  study.second_key             a second key, for a grid over both
-  study.second_values          its values
-  study.schedules              each of these runs at every value
-  study.references             the schedules to compare with
-  study.tune_key               each arm takes its best value of this key
-  study.tune_values            from among these
-{options}"""
-
-DIAGNOSE = """\
+@ study.seeds study.metric study.tune_seeds
+""",
+    "diagnose": """\
 Usage: early-late diagnose [key=value ...]
 
 Tune the learning rate, find out whether the model underfits or overfits, search
@@ -101,18 +86,10 @@ Examples
   early-late diagnose task.metric=balanced_accuracy diagnose.max_runs=30
 
 Keys, with their defaults
-  diagnose.max_runs=null       a cap on the number of runs
-  diagnose.seeds=6             the most to find the regime, and those to confirm
-  diagnose.search_seeds=3      for the candidates that lead after one seed
-  diagnose.lr_factors=[0.333,3]
-                               times optimizer.lr; [] turns the tuning off
-  diagnose.rate_factors=[1,2]  times dropout.rate
-  diagnose.cutoff_shares=[0.0833,0.167,0.5]
-                               the cutoffs to try, as shares of the run
-  task.metric=null             what is compared; null: accuracy, mse or loss
-{shared_keys}{options}"""
-
-REPORT = """\
+@ diagnose.max_runs diagnose.seeds diagnose.search_seeds diagnose.lr_factors
+@ diagnose.rate_factors diagnose.cutoff_shares task.metric
+""",
+    "report": """\
 Usage: early-late report DIR... [output_dir=DIR]
 
 Make tables, figures and report.html from folders of runs, finished or not.
@@ -123,31 +100,26 @@ Examples
   early-late report outputs/early outputs/late output_dir=outputs/both
 
 Keys
-  output_dir=DIR               by default the folder itself, if you name one
-                               folder of runs, or else a new one under outputs/
-  ignore_code_changes=false    pool runs that differ only in code
-"""
-
-EVALUATE = """\
-Usage: early-late evaluate RUN [key=value ...]
-       early-late evaluate FILE [key=value ...]
+  output_dir=DIR               By default the folder itself, if you name one
+                               folder of runs, or else a new one under outputs/.
+  ignore_code_changes=false    Pool runs that differ only in code.
+""",
+    "evaluate": """\
+Usage: early-late evaluate RUN | FILE [key=value ...]
 
 Measure a finished run again, or a file of weights, such as a checkpoint from
 the paper's code. A file gets its top-5 accuracy too. Nothing is written.
+Choose a file's model and data as for `train`, or with --config-dir RUN.
 
 Examples
   early-late evaluate outputs/late
   early-late evaluate outputs/late/checkpoint.pt --config-dir outputs/late
   early-late evaluate vit.pth experiment=paper_basic dataset.root=imagenet
 
-Keys for a run
-{moved}
-Keys for a file
-  model=NAME, dataset=NAME     and the other keys of `early-late train --help`
-  --config-dir RUN             take them from a run's folder
-"""
-
-PRUNE = """\
+Keys, for a run whose data has moved or for another device
+@ dataset.root dataset.path device
+""",
+    "prune": """\
 Usage: early-late prune RUN... [key=value ...]
 
 Remove units from the last hidden layer of finished runs, by three methods, and
@@ -158,57 +130,63 @@ Examples
   early-late prune outputs/early outputs/late draws=10
 
 Keys
-  draws=30                     how often the random methods are repeated
-  output_dir=DIR               where results go, if not under outputs/
-{moved}"""
+  draws=30                     How often the random methods are repeated.
+@ output_dir dataset.root dataset.path device
+""",
+}
 
-SHARED_KEYS = """\
-  output_dir=null              where results go; null: a folder under outputs/
-  dry_run=false                only check, list the runs and estimate the time
-  ignore_code_changes=false    carry on or reuse runs that differ only in code
-"""
+FOR_TRAINING = """\
+@ output_dir dry_run ignore_code_changes
 
-OPTIONS = """
 Options
-  --cfg job                    print every key with its value, and stop
-  --config-dir DIR             your own YAML files; --config-name NAME picks one
-  hydra/launcher=NAME          for many runs: joblib (default), submitit_slurm,
-                               submitit_local
+  --cfg job                    Print every key with its value, and stop.
+  --config-dir DIR             Your own YAML files. --config-name picks one.
+  hydra/launcher=NAME          For many runs: joblib (default), submitit_slurm,
+                               submitit_local.
 
 Run the same command again to resume it.
 """
 
-MOVED = """\
-  dataset.root=DIR             where the run's images are now, if they moved
-  dataset.path=FILE            the same for a table, arrays or text
-  device=auto                  or cpu, cuda, cuda:N, mps
-"""
-
-PAGES = {
-    "train": TRAIN,
-    "sweep": SWEEP,
-    "diagnose": DIAGNOSE,
-    "report": REPORT,
-    "evaluate": EVALUATE,
-    "prune": PRUNE,
-}
-
 
 def help_for(command: str) -> str:
-    """The overview, unless `command` is one."""
-    return PAGES.get(command, OVERVIEW).format(
-        groups="\n".join(_options_of(group) for group in GROUPS if group != "study"),
-        studies=_options_of("study"),
-        shared_keys=SHARED_KEYS,
-        options=OPTIONS,
-        moved=MOVED,
-    )
+    """The command's page, or the overview if there is no such command."""
+    if command not in PAGES:
+        return OVERVIEW
+    page = PAGES[command] + (FOR_TRAINING if command in ("train", "sweep", "diagnose") else "")
+    keys, lines = described_keys(), []
+    for line in page.splitlines():
+        if not line.startswith("@"):
+            lines.append(line)
+            continue
+        for name in line.split()[1:]:
+            if name in GROUPS:
+                lines.append(_entry(f"{name}=", ", ".join(packaged_options(name)), column=15))
+            else:
+                default, meaning = keys[name]
+                lines.append(_entry(f"{name}={default}", meaning.replace("`", ""), column=31))
+    return "\n".join(lines) + "\n"
 
 
-def _options_of(group: str) -> str:
-    return textwrap.fill(
-        ", ".join(packaged_options(group)),
-        80,
-        initial_indent=f"  {group + '=':13}",
-        subsequent_indent=" " * 15,
-    )
+def described_keys() -> dict[str, tuple[str, str]]:
+    """Each key's default and meaning. Under `study`, they are those of a study of the user's."""
+    config = replace(Composer([]).config(), study=StudyConfig())
+    defaults = flatten(config.as_tree())
+    meanings = MODEL_KEYS | {key: entry.metadata.get("meaning") for key, entry, _ in walk(config)}
+    return {key: (_spelled(defaults.get(key, "")), text) for key, text in meanings.items() if text}
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelled, value))}]"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    if isinstance(value, str):
+        return "" if value == MISSING else value
+    return "null" if value is None else str(value).lower()
+
+
+def _entry(name: str, text: str, column: int) -> str:
+    """The text beside the name, or under a name that is too long for that."""
+    name, indent = f"  {name} ", " " * column
+    text = textwrap.fill(text, 80, initial_indent=indent, subsequent_indent=indent)
+    return name + text[len(name) :] if len(name) <= column else f"{name.rstrip()}\n{text}"

@@ -1,6 +1,7 @@
-"""The keys under dataset, each with its type and its check."""
+"""The keys under dataset, each with its type, meaning and check."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from early_late.base.errors import UserError
 from early_late.config.settings import (
@@ -9,54 +10,70 @@ from early_late.config.settings import (
     POSITIVE,
     UP_TO_ONE,
     Part,
+    argument,
     between,
     one_of,
     setting,
 )
 
+# Where the data lies and how to read it. A run's identity has a hash of what was read instead.
+reading = partial(argument, in_identity=False)
+
 
 @dataclass
 class DatasetConfig(Part):
-    evaluate_on: str = setting("test", one_of("test", "validation"))
-    train_size: int | None = setting(None, POSITIVE)  # train on the first so many examples
-    train_eval_size: int | None = setting(None, POSITIVE)  # measure the train metrics on a subset
-    split_seed: int = setting(0, NOT_NEGATIVE)  # of the splits we make, for every arm and seed
-    cache: str = setting("~/.cache/early-late", in_identity=False, text="path")
-    # By channel, for pixels from 0 to 1. Null takes them from the training split.
-    mean: list[float] | None = setting(None, NOT_NEGATIVE)
-    std: list[float] | None = setting(None, POSITIVE)
-    test_fraction: float = setting(0.2, FRACTION, argument=True)  # where there is no test split
-    split: str | None = setting(None, argument=True)  # null: random, unless that may leak
-    group: str | None = setting(None, argument=True, text="name")  # a column or an array
-    allow_copies: bool | None = setting(False, argument=True, in_identity=False)
+    evaluate_on: str = setting("test", "Or `validation`.", one_of("test", "validation"))
+    train_size: int | None = setting(None, "Train on only this many examples.", POSITIVE)
+    train_eval_size: int | None = setting(None, "Examples for the train metrics.", POSITIVE)
+    split_seed: int = setting(0, "Of our splits; the same for every `seed`.", NOT_NEGATIVE)
+    cache: str = setting(
+        "~/.cache/early-late",
+        "Downloads and decoded folders. Safe to delete.",
+        in_identity=False,
+        text="path",
+    )
+    mean: list[float] | None = setting(
+        None, "By channel, for pixels from 0 to 1. Null: the training split's.", NOT_NEGATIVE
+    )
+    std: list[float] | None = setting(None, "As `dataset.mean`; give both or neither.", POSITIVE)
+    test_fraction: float = argument(
+        0.2, "Held out if there is no test split. Tables: 0.3; text: 0.1.", FRACTION
+    )
+    split: str | None = argument(
+        None, "`random`, `ordered` or `group`. Null: `random`, unless that may leak."
+    )
+    group: str | None = argument(None, "The column or array for `split=group`.", text="name")
+    allow_copies: bool | None = reading(False, "Treat copies as separate examples.")
 
     # Image folders
-    root: str | None = setting(None, argument=True, in_identity=False, text="path")
-    image_size: int | None = setting(32, between(1, 4096), argument=True)
-    channels: int | None = setting(3, one_of(1, 3), argument=True)
-    crop_fraction: float | None = setting(1.0, UP_TO_ONE, argument=True)
-    stream: bool | None = setting(None, argument=True, in_identity=False)  # null: if it is large
-    paper_augmentation: bool | None = setting(False, argument=True, in_identity=False)
-    workers: int | None = setting(None, between(0, 1000), argument=True, in_identity=False)
+    root: str | None = reading(None, "The folder of images.", text="path")
+    image_size: int | None = argument(32, "Resize and crop to this square.", between(1, 4096))
+    channels: int | None = argument(3, "Or 1, for grey.", one_of(1, 3))
+    crop_fraction: float | None = argument(1.0, "The share of the shorter side kept.", UP_TO_ONE)
+    stream: bool | None = reading(None, "Stream images instead of caching. Null: above 1 GiB.")
+    paper_augmentation: bool | None = reading(False, "Stream, and augment as the paper does.")
+    workers: int | None = reading(None, "Decoding processes. Null: one a thread.", between(0, 1000))
 
     # Tables. Arrays and text have a path too.
-    path: str | None = setting(None, argument=True, in_identity=False, text="path")
-    test_path: str | None = setting(None, argument=True, in_identity=False, text="path")
-    target: str | None = setting(None, argument=True, text="name")
-    features: list[str] | None = setting(None, argument=True, text="names")  # null: all others
-    exclude: list[str] | None = setting(None, argument=True, text="names")
-    categorical: list[str] | None = setting(None, argument=True, text="names")
-    match_case: bool | None = setting(None, argument=True, in_identity=False)
-    missing: list[str] | None = setting(None, argument=True, in_identity=False, text="names")
-    header: bool | None = setting(True, argument=True, in_identity=False)
-    separator: str | None = setting(",", argument=True, in_identity=False, text="name")
-    decimal: str | None = setting(".", argument=True, in_identity=False, text="name")
-    thousands: str | None = setting(None, argument=True, in_identity=False, text="name")
-    skip_rows: int | None = setting(0, NOT_NEGATIVE, argument=True, in_identity=False)
-    encoding: str | None = setting("utf-8", argument=True, in_identity=False)
+    path: str | None = reading(None, "The table, arrays or text.", text="path")
+    test_path: str | None = reading(None, "A second file, as the test split.", text="path")
+    target: str | None = argument(None, "The column to predict.", text="name")
+    features: list[str] | None = argument(None, "Input columns. Null: all others.", text="names")
+    exclude: list[str] | None = argument(None, "Columns to leave out.", text="names")
+    categorical: list[str] | None = argument(None, "Numeric columns to one-hot.", text="names")
+    match_case: bool | None = reading(None, "Whether `Aa` and `aa` are two categories.")
+    missing: list[str] | None = reading(
+        None, "Words for a gap. Null: `NA`, `N/A`, `NaN`, `?` and the like.", text="names"
+    )
+    header: bool | None = reading(True, "False names the columns 0, 1 and so on.")
+    separator: str | None = reading(",", "One character, or `tab`.", text="name")
+    decimal: str | None = reading(".", "The decimal mark.", text="name")
+    thousands: str | None = reading(None, "The thousands mark, `space` or `none`.", text="name")
+    skip_rows: int | None = reading(0, "Lines above the header.", NOT_NEGATIVE)
+    encoding: str | None = reading("utf-8", "Of the file.")
 
     # Text
-    context: int | None = setting(32, between(1, 1_000_000), argument=True)  # bytes in a window
+    context: int | None = argument(32, "Bytes in a window of text.", between(1, 1_000_000))
 
     def our_target(self) -> str:
         return f"early_late.data.datasets.{self.name}"

@@ -1,4 +1,4 @@
-"""Every config key, with its type and its check. The values that make up a recipe are in conf/.
+"""Every config key, with its type, meaning and check. The values of a recipe are in conf/.
 
 The keys under dataset are in dataset_keys.py, and those under study and diagnose in study_keys.py.
 """
@@ -19,6 +19,7 @@ from early_late.config.settings import (
     UP_TO_ONE,
     Part,
     Rule,
+    argument,
     between,
     check_rules,
     one_of,
@@ -39,13 +40,20 @@ COUNT_OR_ALL = Rule(
 )
 COMMAND_KEYS = ("output_dir", "dry_run", "ignore_code_changes")  # they belong to no single run
 PARTS = ("dataset", "task", "optimizer", "schedule")
+PROBABILITY = Rule("the probability of dropping: at least 0 and below 1", BELOW_ONE.holds)
+# Every model has these keys. Its others are in its YAML file.
+MODEL_KEYS = {
+    "model._target_": "The class or function that builds the model.",
+    "model.label": "Its name in folders and tables.",
+    "model.checkpoint": "Starting weights: a `state_dict`, alone or under `model` or `state_dict`.",
+}
 
 
 @dataclass
 class TaskConfig(Part):
-    name: str = ""  # empty: the one that suits the dataset
-    metric: str | None = None  # what arms are compared on; null: the task's first
-    class_weights: Any = setting(None, argument=True)  # balanced, or a number for each class
+    name: str = setting("", "Set by the group, or else by the dataset.")
+    metric: str | None = setting(None, "What is compared. Null: `accuracy`, `mse` or `loss`.")
+    class_weights: Any = argument(None, "In the training loss: `balanced`, or one a class.")
 
     def our_target(self) -> str:
         return f"early_late.tasks.{self.name}.{self.name.capitalize()}"
@@ -55,18 +63,23 @@ class TaskConfig(Part):
 class OptimizerConfig(Part):
     """A null takes the optimizer's own default."""
 
-    lr: float | None = setting(None, POSITIVE, argument=True)  # the peak, after the warm-up
-    min_lr: float = setting(1e-6, NOT_NEGATIVE)  # where the decay ends
-    decay: str = setting("cosine", one_of("cosine", "linear", "constant"))  # after the warm-up
-    weight_decay: float | None = setting(None, NOT_NEGATIVE, argument=True)
-    betas: list[float] | None = setting(None, BELOW_ONE, argument=True)
-    eps: float | None = setting(None, POSITIVE, argument=True)
-    momentum: float | None = setting(None, BELOW_ONE, argument=True)
-
-    freeze: list[str] | None = setting(None, text="names")  # layer names or wildcards
-    layer_decay: float | None = setting(
-        None, UP_TO_ONE
-    )  # a layer's lr, as a share of the next one's
+    lr: float | None = argument(None, "The peak, after a linear warm-up.", POSITIVE)
+    min_lr: float = setting(1e-6, "Where the decay ends.", NOT_NEGATIVE)
+    decay: str = setting(
+        "cosine",
+        "After the warm-up. Or `linear`, `constant`.",
+        one_of("cosine", "linear", "constant"),
+    )
+    weight_decay: float | None = argument(
+        None, "Not on 1-D parameters, position embeddings or the class token.", NOT_NEGATIVE
+    )
+    betas: list[float] | None = argument(None, "Null: the optimizer's own.", BELOW_ONE)
+    eps: float | None = argument(None, "Null: the optimizer's own.", POSITIVE)
+    momentum: float | None = argument(None, "Null: the optimizer's own.", BELOW_ONE)
+    freeze: list[str] | None = setting(
+        None, "Layers or parameters that do not train: names or wildcards.", text="names"
+    )
+    layer_decay: float | None = setting(None, "A layer's lr, as a share of the next's.", UP_TO_ONE)
 
     def our_target(self) -> str:
         return f"early_late.training.optimizer.{self.name}"
@@ -82,9 +95,18 @@ class OptimizerConfig(Part):
 class ScheduleConfig(Part):
     """Every schedule accepts these keys, so that a grid over schedules can set them."""
 
-    cutoff_epoch: float | None = setting(None, NOT_NEGATIVE)  # null: cutoff_share of the run
-    cutoff_share: float = setting(1 / 6, BELOW_ONE, in_identity=False)
-    shape: str = setting("linear", one_of(*SHAPES), argument=True)
+    cutoff_epoch: float | None = setting(
+        None,
+        "Where early dropout ends or late dropout begins. Null: `schedule.cutoff_share`.",
+        NOT_NEGATIVE,
+    )
+    cutoff_share: float = setting(
+        1 / 6,
+        "The cutoff as a share of the run. Set alone, it clears an inherited `cutoff_epoch`.",
+        BELOW_ONE,
+        in_identity=False,
+    )
+    shape: str = argument("linear", "Of early dropout. Or `constant`, `cosine`.", one_of(*SHAPES))
 
     def our_target(self) -> str:
         return f"early_late.dropout.schedules.{self.name}"
@@ -92,40 +114,54 @@ class ScheduleConfig(Part):
 
 @dataclass
 class DropoutConfig:
-    rate: float = setting(
-        MISSING, Rule("the probability of dropping: at least 0 and below 1", BELOW_ONE.holds)
+    rate: float = setting(MISSING, "The peak probability of dropping.", PROBABILITY)
+    kind: str = setting(
+        "dropout", "Or `stochastic_depth`, `drop_connect`, `input`.", one_of(*KINDS)
     )
-    kind: str = setting("dropout", one_of(*KINDS))
-    include: list[str] = setting([], text="names")  # layer names or wildcards; empty: all
-    exclude: list[str] = setting([], text="names")
+    include: list[str] = setting([], "Layers, by name or wildcard. Empty: all.", text="names")
+    exclude: list[str] = setting([], "Layers that drop nothing.", text="names")
 
 
 @dataclass
 class AugmentConfig:
-    crop: bool = False
-    flip: bool = False
-    randaugment: int = setting(0, between(0, 10))  # the magnitude
-    paper_randaugment: bool = False  # timm's, of magnitudes up to 10; torchvision's go up to 30
-    erase: float = setting(0.0, between(0, 1))  # the probability of random erasing
-    mixup: float = setting(0.0, NOT_NEGATIVE)  # alpha
-    cutmix: float = setting(0.0, NOT_NEGATIVE)  # alpha
+    crop: bool = setting(
+        False,
+        "Shift by up to an eighth of the side; with `dataset.paper_augmentation`, a resized crop.",
+    )
+    flip: bool = setting(False, "Flip horizontally.")
+    randaugment: int = setting(0, "RandAugment's magnitude, up to 10.", between(0, 10))
+    paper_randaugment: bool = setting(False, "Use timm's RandAugment: stronger and slower.")
+    erase: float = setting(0.0, "The probability of random erasing.", between(0, 1))
+    mixup: float = setting(0.0, "Mixup's alpha.", NOT_NEGATIVE)
+    cutmix: float = setting(0.0, "CutMix's alpha. With both, each batch gets one.", NOT_NEGATIVE)
 
 
 @dataclass
 class ProbeConfig:
-    enabled: bool | None = None  # null: on for train, and for a sweep's first seed
-    # For these three, null is as many as the run can afford: see training/probe_size.py.
-    points: int | None = setting(None, between(2, 10_000))  # step 0, and log-spaced steps
-    batches: int | None = setting(None, between(2, 10_000))  # mini-batches at each point
-    reference_size: Any = setting(None, COUNT_OR_ALL)  # examples for the whole-set gradient
-    cosine: bool = False  # also compare the whole-set gradient with that of one step earlier
+    """The gradient measurements. training/probe_size.py fills in the null sizes."""
+
+    enabled: bool | None = setting(
+        None, "Measure gradients. Null: in `train`, and a sweep's first seed."
+    )
+    points: int | None = setting(
+        None, "Log-spaced steps to measure at. Null: 10, or fewer if costly.", between(2, 10_000)
+    )
+    batches: int | None = setting(
+        None, "Mini-batches at each point. Null: 16, or fewer if costly.", between(2, 10_000)
+    )
+    reference_size: Any = setting(
+        None,
+        "Examples for the whole-set gradient, or `all`. Null: all if cheap, else a sample.",
+        COUNT_OR_ALL,
+    )
+    cosine: bool = setting(False, "Log the cosine between whole-set gradients one step apart.")
 
 
 @dataclass
 class Config:
     """One run."""
 
-    model: dict[str, Any] = field(default_factory=dict)  # _target_, label, checkpoint and options
+    model: dict[str, Any] = field(default_factory=dict)  # MODEL_KEYS, and the model's own options
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -133,23 +169,49 @@ class Config:
     dropout: DropoutConfig = field(default_factory=DropoutConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     gde: ProbeConfig = field(default_factory=ProbeConfig)
-    epochs: int | None = setting(None, POSITIVE)  # null: 12, or more for a small set
-    batch_size: int | None = setting(None, POSITIVE)  # over all processes; null: by the set's size
-    warmup_epochs: float | None = setting(None, NOT_NEGATIVE)  # null: warmup_share of the run
-    warmup_share: float = setting(1 / 6, BELOW_ONE, in_identity=False)
-    warmup_from_zero: bool = False  # the first step's learning rate is 0, as in the paper's code
-    label_smoothing: float = setting(0.0, BELOW_ONE)
-    accumulation_steps: int = setting(1, POSITIVE)  # pieces that a batch is cut into
-    max_piece_size: int | None = setting(None, POSITIVE)  # in a process; sets accumulation_steps
-    clip_grad_norm: float | None = setting(None, POSITIVE)
-    ema_decay: float | None = setting(None, FRACTION)  # evaluate a moving average of the weights
-    eval_every: float | None = setting(1.0, POSITIVE)  # in epochs; null: 1, or less in a short run
-    seed: int = setting(0, NOT_NEGATIVE)
-    device: str = setting("auto", in_identity=False)
-    precision: str = setting("auto", one_of("auto", "fp32", "bf16"))
-    compile: bool = False
-    threads: int | None = setting(None, between(1, 4096), in_identity=False)
-    checkpoint_minutes: float = setting(5.0, NOT_NEGATIVE, in_identity=False)
+    epochs: int | None = setting(
+        None, "Null, the default for your own data: 12, or enough for 1,000 steps.", POSITIVE
+    )
+    batch_size: int | None = setting(
+        None,
+        "Of one update, over all processes; at most the training set. The last short batch is "
+        "dropped. Null, the default for your own data: an eighth of the set, within 16 to 256.",
+        POSITIVE,
+    )
+    warmup_epochs: float | None = setting(None, "The warm-up. Null: `warmup_share`.", NOT_NEGATIVE)
+    warmup_share: float = setting(
+        1 / 6,
+        "The warm-up as a share of the run. Set alone, it clears an inherited `warmup_epochs`.",
+        BELOW_ONE,
+        in_identity=False,
+    )
+    warmup_from_zero: bool = setting(False, "Start at a learning rate of 0, as the paper does.")
+    label_smoothing: float = setting(0.0, "In the training loss only.", BELOW_ONE)
+    accumulation_steps: int = setting(
+        1, "Micro-batches in a batch. Set alone, it clears an inherited `max_piece_size`.", POSITIVE
+    )
+    max_piece_size: int | None = setting(
+        None, "The largest micro-batch in one process. It sets `accumulation_steps`.", POSITIVE
+    )
+    clip_grad_norm: float | None = setting(None, "The largest L2 norm of a gradient.", POSITIVE)
+    ema_decay: float | None = setting(None, "Evaluate a moving average of the weights.", FRACTION)
+    eval_every: float | None = setting(
+        1.0, "In epochs. Null: 1, or a quarter of a shorter run.", POSITIVE
+    )
+    seed: int = setting(0, "Fixes initial weights, batches and augmentation.", NOT_NEGATIVE)
+    device: str = setting("auto", "Or `cpu`, `cuda`, `cuda:N`, `mps`.", in_identity=False)
+    precision: str = setting(
+        "auto",
+        "Or `fp32`, `bf16`. `auto` is bf16 on GPUs that have it, except for MLPs.",
+        one_of("auto", "fp32", "bf16"),
+    )
+    compile: bool = setting(False, "Use `torch.compile`.")
+    threads: int | None = setting(
+        None, "Null: the run's share of the cores.", between(1, 4096), in_identity=False
+    )
+    checkpoint_minutes: float = setting(
+        5.0, "The longest gap between checkpoints.", NOT_NEGATIVE, in_identity=False
+    )
 
     @property
     def dropout_kind(self) -> str:
@@ -157,7 +219,7 @@ class Config:
         return "dropout" if self.schedule.name == "none" else self.dropout.kind
 
     def check(self) -> None:
-        """What needs nothing but the config. runs.prepare checks what needs the data."""
+        """What needs nothing but the config. training/prepare.py checks what needs the data."""
         check_rules(self)
         self.dataset.check()
         self.optimizer.check()
@@ -186,10 +248,10 @@ class CommandConfig(Config):
 
     study: StudyConfig = field(default_factory=StudyConfig)
     diagnose: DiagnoseConfig = field(default_factory=DiagnoseConfig)
-    output_dir: str | None = setting(None, text="path")  # null: a new folder under outputs/
-    dry_run: bool = False
-    ignore_code_changes: bool = False  # carry on or reuse runs that differ only in code
-    tables: dict[str, Any] = field(default_factory=dict)  # for a recipe's ${interpolations}
+    output_dir: str | None = setting(None, "Where results go. Null: under `outputs/`.", text="path")
+    dry_run: bool = setting(False, "Only check, list the runs and estimate the time.")
+    ignore_code_changes: bool = setting(False, "Resume or reuse runs that differ only in code.")
+    tables: dict[str, Any] = setting({}, "Free space for a recipe's `${…}` look-ups.")
 
 
 def overruling(keys: Collection[str]) -> list[str]:

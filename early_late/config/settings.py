@@ -1,30 +1,15 @@
-"""How the schema says what a key must be, and how it is used."""
+"""How the schema says what a key means, what it must be, and how it is used."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
+from functools import partial
 from typing import Any, Literal
 
 from early_late.base.errors import UserError
 
 MISSING: Any = "???"  # OmegaConf's mark for a value that a file or the command line must give
-
-
-@dataclass
-class Part:
-    """A section that names a function or class to build, which parts.py does."""
-
-    name: str = MISSING
-    _target_: str | None = None  # null: our own of that name
-    options: dict[str, Any] = field(default_factory=dict)  # the keys that the schema lacks
-
-    @property
-    def target_path(self) -> str:
-        return self._target_ or self.our_target()
-
-    def our_target(self) -> str:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -50,6 +35,7 @@ FRACTION = Rule("between 0 and 1", lambda value: 0 < value < 1)
 
 def setting(
     default: Any,
+    meaning: str,
     rule: Rule | None = None,
     *,
     argument: bool = False,
@@ -59,15 +45,36 @@ def setting(
     """A field of the schema.
 
     Args:
+        meaning: for --help and docs/keys.md, which scripts/write_keys.py writes.
         rule: what the value, or each item of a list, must be. Null always passes.
         argument: whether the key is there only to be passed to its part's `_target_`.
         in_identity: false where the key decides no result, or another entry records its effect.
-        text: for the user's own words, which the command line takes as they are typed.
+        text: for the user's own words, which need no quotes on the command line.
     """
-    metadata = {"rule": rule, "argument": argument, "in_identity": in_identity, "text": text}
-    if isinstance(default, list):
+    usage = {"argument": argument, "in_identity": in_identity, "text": text}
+    metadata = {"meaning": meaning, "rule": rule, **usage}
+    if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.copy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+argument = partial(setting, argument=True)
+
+
+@dataclass
+class Part:
+    """A section that names a function or class to build, which parts.py does."""
+
+    name: str = setting(MISSING, "Set by the group.")
+    _target_: str | None = setting(None, "Your own class or function.")
+    options: dict[str, Any] = field(default_factory=dict)  # the keys that the schema lacks
+
+    @property
+    def target_path(self) -> str:
+        return self._target_ or self.our_target()
+
+    def our_target(self) -> str:
+        raise NotImplementedError
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field, Any]]:

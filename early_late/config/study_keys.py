@@ -1,4 +1,4 @@
-"""The keys under study and diagnose, each with its type and its check."""
+"""The keys under study and diagnose, each with its type, meaning and check."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,36 +13,53 @@ from early_late.config.settings import (
     setting,
 )
 
+SEEDS = between(1, 1000)
+
 
 @dataclass
 class StudyConfig:
-    name: str = MISSING
-    key: str | None = None  # what varies
-    values: list[Any] | None = None
-    shares: list[float] | None = setting(None, BELOW_ONE)  # default values, as shares of `epochs`
-    second_key: str | None = None  # takes each of its values at every value of `key`
-    second_values: list[Any] | None = None
-    schedules: list[str] | None = None  # each runs at every value; null: the recipe's
-    references: list[str] = setting(["none"])  # the schedules to compare with
-    seeds: int = setting(10, between(1, 1000))
-    metric: str = setting("final", one_of("final", "best"))  # the epoch at which arms are compared
-    tune_key: str | None = None  # each arm takes its best value of this, on validation data
-    tune_values: list[Any] | None = None  # null: `values`
-    tune_seeds: int = setting(5, between(1, 1000))
-    skip_unfit: bool = False  # leave out default values that the model or data cannot take
-    scale_lr: bool = False  # in proportion to batch_size
-    probe_points: int | None = setting(None, between(2, 10_000))  # probe every seed, this densely
-    experiment: str | None = None  # the recipe to use when the command names none
+    name: str = setting(MISSING, "Names the folder and figure; by default, the file's name.")
+    key: str | None = setting(None, "The key or group that varies.")
+    values: list[Any] | None = setting(None, "The values of `study.key`.")
+    shares: list[float] | None = setting(None, "Default values, as shares of `epochs`.", BELOW_ONE)
+    second_key: str | None = setting(None, "A second key, for a grid over both.")
+    second_values: list[Any] | None = setting(None, "The values of `study.second_key`.")
+    schedules: list[str] | None = setting(
+        None, "Each runs at every value. Null: the recipe's, or `early` if that is a reference."
+    )
+    references: list[str] = setting(["none"], "The schedules to compare with.")
+    seeds: int = setting(10, "For each arm, counted from `seed`.", SEEDS)
+    metric: str = setting(
+        "final", "The epoch to compare at. Or `best`, which flatters.", one_of("final", "best")
+    )
+    tune_key: str | None = setting(None, "Each arm tunes this key on validation data.")
+    tune_values: list[Any] | None = setting(None, "The values to try. Null: `study.values`.")
+    tune_seeds: int = setting(5, "For tuning, counted from `seed` + 1000.", SEEDS)
+    skip_unfit: bool = setting(False, "Leave out values that the model or data cannot take.")
+    scale_lr: bool = setting(False, "Scale `optimizer.lr` with `batch_size`.")
+    probe_points: int | None = setting(
+        None,
+        "Measure every seed's gradients at this many steps, with `gde.cosine`, against the whole "
+        "set. Your own `gde` keys win.",
+        between(2, 10_000),
+    )
+    experiment: str | None = setting(None, "The recipe to use if you name none.")
 
 
 @dataclass
 class DiagnoseConfig:
-    seeds: int = setting(6, between(2, 1000))  # the most for the regime; the fresh ones to confirm
-    search_seeds: int = setting(3, between(1, 1000))  # for the candidates that lead after one
-    max_runs: int | None = setting(None, POSITIVE)
-    cutoff_shares: list[float] = setting([1 / 12, 1 / 6, 1 / 2], FRACTION)
-    rate_factors: list[float] = setting([1.0, 2.0], POSITIVE)  # times dropout.rate
-    lr_factors: list[float] = setting([1 / 3, 3.0], POSITIVE)  # times optimizer.lr; []: no tuning
+    seeds: int = setting(6, "The most to find the regime, and those to confirm.", between(2, 1000))
+    search_seeds: int = setting(3, "For the candidates that lead after one seed.", SEEDS)
+    max_runs: int | None = setting(
+        None, "A cap, finished runs included: at least 10, or 8 without tuning.", POSITIVE
+    )
+    cutoff_shares: list[float] = setting(
+        [1 / 12, 1 / 6, 1 / 2], "The cutoffs to try, as shares of the run.", FRACTION
+    )
+    rate_factors: list[float] = setting([1.0, 2.0], "Times `dropout.rate`, up to 0.9.", POSITIVE)
+    lr_factors: list[float] = setting(
+        [1 / 3, 3.0], "Times `optimizer.lr`. `[]` turns tuning off.", POSITIVE
+    )
 
     @property
     def tunes_lr(self) -> bool:

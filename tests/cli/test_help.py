@@ -1,6 +1,7 @@
-"""Each command's help page, and the refusal of other sweepers."""
+"""Each command's help page, the reference of keys, and the refusal of other sweepers."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from helpers import ROOT
 
 from early_late.cli.help import PAGES
 from early_late.config.compose import Composer
-from early_late.config.schema import flatten
+from early_late.config.schema import CommandConfig, flatten
 from early_late.config.study_keys import DiagnoseConfig
 
 
@@ -39,10 +41,8 @@ def test_the_keys_exist_with_those_defaults_and_the_examples_compose(run, comman
     keys = page[page.index("Keys, with") : page.index("Options")]
     for key, value in re.findall(r"^  ([\w.]+)=?(\S*)", keys, re.M):
         assert key in defaults
-        if isinstance(defaults[key], list) and value:  # the page rounds fractions
-            assert defaults[key] == pytest.approx(yaml.safe_load(value), rel=0.01), key
-        elif value:
-            assert defaults[key] == yaml.safe_load(value), key
+        # The page rounds fractions.
+        assert defaults[key] == pytest.approx(yaml.safe_load(value), rel=0.01), key
     for example in re.findall(rf"^  early-late {command} ([^-].*)", page, re.M):
         assert Composer(shlex.split(example)).config().model
 
@@ -50,6 +50,13 @@ def test_the_keys_exist_with_those_defaults_and_the_examples_compose(run, comman
 def test_no_key_of_diagnose_is_left_out(run):
     page = run("diagnose", "--help")
     assert all(f"diagnose.{entry.name}=" in page for entry in fields(DiagnoseConfig))
+
+
+def test_the_reference_of_keys_is_complete_and_up_to_date():
+    text = (ROOT / "docs/keys.md").read_text(encoding="utf-8")
+    script = runpy.run_path(str(ROOT / "scripts/write_keys.py"))
+    assert text == script["page"](), "Run python scripts/write_keys.py."
+    assert [key for key in flatten(CommandConfig().as_tree()) if f"| `{key}` |" not in text] == []
 
 
 def test_another_sweeper_is_named_as_the_cause(refused):

@@ -88,9 +88,8 @@ def given(request):
 def test_a_study_says_which_settings_it_varies(run, given, study, setting, values):
     command = ["sweep", *PENGUINS, f"study={study}", "study.seeds=1", "study.tune_seeds=1"]
     printed = run(*command, *given(setting), "dry_run=true")
-    assert (
-        f"Your config's {setting} is not used: the study varies it, over study.{values}." in printed
-    )
+    note = f"Your config's {setting} is not used: the study varies it, over study.{values}."
+    assert note in printed
     assert runs_in(printed) == runs_in(run(*command, "dry_run=true"))
 
 
