@@ -5,10 +5,7 @@ from pathlib import Path
 GROUPS = ("model", "dataset", "task", "optimizer", "schedule", "experiment", "study")
 # A `_target_` of these starts from custom.yaml, and not from the default option's settings.
 WITH_CUSTOM = ("model", "dataset", "optimizer")
-
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+CONF = Path(__file__).parents[1] / "conf"  # conf/ at the top of a checkout is a link to this
 
 
 def packaged_options(group: str) -> list[str]:

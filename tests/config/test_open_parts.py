@@ -30,11 +30,11 @@ def pulse(step, rate, period):
 def test_a_new_schedule_is_one_function_and_one_yaml_file(tree):
     environment, flags = dict(os.environ), []
     if tree == "ours":
-        for name in ("early_late", "conf"):
-            shutil.copytree(ROOT / name, f"copy/{name}", ignore=shutil.ignore_patterns("*.npz"))
+        without_data = shutil.ignore_patterns("*.npz")
+        shutil.copytree(ROOT / "early_late", "copy/early_late", ignore=without_data)
         with Path("copy/early_late/dropout/schedules.py").open("a") as file:
             file.write(PULSE)
-        Path("copy/conf/schedule/pulse.yaml").write_text("period: 2")
+        Path("copy/early_late/conf/schedule/pulse.yaml").write_text("period: 2")
         environment["PYTHONPATH"] = str(Path("copy").absolute())
     else:
         Path("mine.py").write_text(PULSE)
