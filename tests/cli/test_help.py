@@ -41,8 +41,10 @@ def test_the_keys_exist_with_those_defaults_and_the_examples_compose(run, comman
     keys = page[page.index("Keys, with") : page.index("Options")]
     for key, value in re.findall(r"^  ([\w.]+)=?(\S*)", keys, re.M):
         assert key in defaults
-        # The page rounds fractions.
-        assert defaults[key] == pytest.approx(yaml.safe_load(value), rel=0.01), key
+        shown = yaml.safe_load(value)
+        if isinstance(shown, float | list):  # the page rounds fractions
+            shown = pytest.approx(shown, rel=0.01)
+        assert defaults[key] == shown, key
     for example in re.findall(rf"^  early-late {command} ([^-].*)", page, re.M):
         assert Composer(shlex.split(example)).config().model
 
