@@ -1,11 +1,10 @@
 """What a diagnosis concludes: the content of verdict.json, and what `diagnose()` returns."""
 
-import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from early_late.base.console import wrapped, wrapped_command
+from early_late.base.console import wrapped
 from early_late.base.files import as_json
 from early_late.store.folder import FORMAT_VERSION
 from early_late.store.outputs import Outputs
@@ -60,7 +59,7 @@ class Verdict:
         paragraphs = []
         for line in self.text:
             words, command = split_command(line)
-            paragraphs.append(f"{words}\n{wrapped_command(command)}" if command else wrapped(words))
+            paragraphs.append(f"{words}\n  {command}" if command else wrapped(words))
         return "\n\n".join(paragraphs)
 
     def write(self, folder: Path, wording: Wording, **more: Any) -> dict[str, Any]:
@@ -73,8 +72,7 @@ class Verdict:
 
 def split_command(line: str) -> tuple[str, str]:
     """A line of a verdict's text as its words, and the command that follows them, if any."""
-    match = re.fullmatch(r"(Use:|Or, without dropout:) (.*)", line, re.DOTALL)
-    return (match[1], match[2]) if match else (line, "")
+    return ("Use:", line.removeprefix("Use: ")) if line.startswith("Use: ") else (line, "")
 
 
 def recommended(findings: Findings) -> Setting:
@@ -108,7 +106,13 @@ def conclude(findings: Findings, trials: Trials, wording: Wording) -> Verdict:
     own_lr = findings.gains.get(Setting())
     lr_gain = -own_lr if own_lr else None
     measurable_gain = best.schedule != "none"
-    verdict = Verdict(
+    covers_examples = any(s is not None and len(s) > 1 for s in trials.scores.values())
+    standard = [gain for setting, gain in findings.gains.items() if setting.schedule == "standard"]
+    if dropout:
+        text = wording.paragraphs(findings, dropout, best, len(trials), covers_examples)
+    else:
+        text = str(findings.no_verdict).splitlines()
+    return Verdict(
         regime=findings.regime,
         no_verdict=findings.no_verdict,
         measurable_gain=measurable_gain,
@@ -118,20 +122,14 @@ def conclude(findings: Findings, trials: Trials, wording: Wording) -> Verdict:
         lr_gain=lr_gain,
         lr_does_as_well=lr_gain is not None and lr_gain.is_gain and not measurable_gain,
         standard_on_validation=findings.standard_on_validation,
-        standard_gain=next(
-            (g for s, g in findings.gains.items() if s.schedule == "standard"), None
-        ),
+        standard_gain=standard[0] if standard else None,
         over_standard=findings.over_standard,
-        covers_examples=any(s is not None and len(s) > 1 for s in trials.scores.values()),
+        covers_examples=covers_examples,
         runs=len(trials),
-        text=[],
+        text=text,
         baseline=wording.arm(findings.baseline),
         arms=arms,
     )
-    if dropout is None:
-        return replace(verdict, text=str(findings.no_verdict).splitlines())
-    text = wording.paragraphs(findings, dropout, best, len(trials), verdict.covers_examples)
-    return replace(verdict, text=text)
 
 
 def _arms(findings: Findings, trials: Trials, wording: Wording) -> list[ArmScores]:

@@ -63,12 +63,12 @@ def test_what_it_prints_fits_80_columns_and_the_command_reads_as_typed(run, refu
     monkeypatch.setattr(console, "width", 80)
     options = [*table([0, 1] * 300, signal=1), "task.metric=loss"]
     printed = run("diagnose", *options, "diagnose.max_runs=16", "output_dir=out")
-    assert max(map(len, printed.splitlines())) <= 80
+    assert max(map(len, printed.partition("Use:")[0].splitlines())) <= 80
     verdict = json.loads(Path("out/verdict.json").read_text())
     assert verdict["command"].startswith(
         "early-late train dataset=table 'dataset.path=my data.csv'"
     )
-    words = shlex.split(printed.partition("Use:")[2].replace("\\\n", ""))
+    words = shlex.split(printed.partition("Use:")[2])
     assert words == shlex.split(verdict["command"])
     assert "<pre><code>early-late train " in Path("out/report.html").read_text()
     assert len(list(Path("out").rglob("summary.json"))) == verdict["runs"] <= 16

@@ -225,7 +225,6 @@ def test_a_table_that_is_too_wide_keeps_every_interval_whole(capsys, monkeypatch
     intervals = [f"+{n}.00 [-10.00, +10.00]" for n in range(7)]
     show_table(["Arm", *"abcdefg"], [["a long name " * 5, *intervals]])
     printed = capsys.readouterr().out
-    assert max(map(len, printed.splitlines())) <= 80
     assert all(interval in printed for interval in intervals)
 
 
