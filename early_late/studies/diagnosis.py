@@ -118,9 +118,7 @@ class Diagnosis:
     def _may_try(self, factor: float | None, tried: list[float]) -> bool:
         if factor is None or len(tried) == len(self.first_lr_factors) + MAX_FURTHER_LRS:
             return False
-        return self._affords(
-            requests_for([Setting(lr_factor=factor)], self._seeds(1)), TUNING_SHARE
-        )
+        return self._affords([Setting(lr_factor=factor)], 1, TUNING_SHARE)
 
     def _find_regime(self) -> str:
         """The paper's definition: a model overfits if standard dropout helps it."""
@@ -142,8 +140,10 @@ class Diagnosis:
                 break
             count = more
         regime = "unclear"
-        if gain.is_gain or gain.high < 0:
-            regime = "overfitting" if gain.is_gain else "underfitting"
+        if gain.low > 0:
+            regime = "overfitting"
+        elif gain.high < 0:
+            regime = "underfitting"
         self.findings.standard_on_validation, self.findings.regime = gain, regime
         return regime
 
@@ -151,7 +151,7 @@ class Diagnosis:
         """The best dropout setting and, if the model overfits, its rival: late or standard."""
         title, candidates = "Trying cutoffs and rates", self._candidates(SCHEDULES_FOR[regime])
         first = candidates[0]
-        while not self._affords(requests_for(candidates, self._seeds(1)), SEARCH_SHARE):
+        while not self._affords(candidates, 1, SEARCH_SHARE):
             candidates.pop()
             if not candidates:
                 return (self._standard(), first) if regime == "overfitting" else (first, None)
@@ -174,9 +174,8 @@ class Diagnosis:
             if len(settings) == 1:
                 return ranking[0]
             leaders = _finalists(ranking)
-            seeds = self._seeds(
-                self._seeds_afforded(leaders, self.options.search_seeds, share) or 1
-            )
+            count = self._seeds_afforded(leaders, self.options.search_seeds, share)
+            seeds = self._seeds(max(count, 1))
             self.trials.run(requests_for(leaders, seeds), title)
             if finished := self.trials.ranked(settings, seeds):
                 return finished[0]
@@ -236,8 +235,10 @@ class Diagnosis:
             for name in schedules
         ]
 
-    def _affords(self, requests: list[Request], share: float) -> bool:
-        fits = self.trials.count_with(requests) <= max(share * self.max_runs, len(self.trials))
+    def _affords(self, settings: list[Setting], seeds: int, share: float) -> bool:
+        """Whether these settings can have that many seeds within a share of max_runs."""
+        total = len({*self.trials.scores, *requests_for(settings, self._seeds(seeds))})
+        fits = total <= max(share * self.max_runs, len(self.trials))
         if not fits:
             self._note_cap()
         return fits
@@ -247,7 +248,7 @@ class Diagnosis:
             self.findings.capped = True
 
     def _seeds_afforded(self, settings: list[Setting], wanted: int, share: float) -> int:
-        while not self._affords(requests_for(settings, self._seeds(wanted)), share):
+        while not self._affords(settings, wanted, share):
             wanted -= 1
         return wanted
 

@@ -29,15 +29,15 @@ class Wording:
         """The answer comes first, then what it rests on."""
         baseline = "a tuned learning rate" if self.tunes_lr else "no dropout"
         if best.schedule == "none":
-            # Unless the model underfits, more schedules were tried than the one that was tested.
-            tried = self._schedule(tested) if findings.regime == "underfitting" else self._kind
+            # Unless the model underfits, more schedules were tried than early.
+            tried = f"early {self._kind}" if findings.regime == "underfitting" else self._kind
             answer = f"{tried} gives no measurable gain over {baseline}."
         elif _is_tie(findings.over_standard):
             answer = f"{self._kind} gives a measurable gain over {baseline}; "
             answer += "late and standard are tied, as far as these runs can tell."
         else:
-            answer = f"{self._schedule(best)} gives a measurable gain over {baseline}."
-        advice = f"Train with {self.dropout(best)}, at {self._learning_rate(best)}."
+            answer = f"{best.schedule} {self._kind} gives a measurable gain over {baseline}."
+        advice = f"Train with {self._dropout(best)}, at {self._learning_rate(best)}."
         opening = f"{REGIMES[str(findings.regime)]}. {answer[0].upper()}{answer[1:]} {advice}"
 
         standard = f"standard {self._kind} {self._changes(findings.standard_on_validation)}"
@@ -51,23 +51,21 @@ class Wording:
 
     def arm(self, setting: Setting) -> str:
         """A short name, for tables and figures."""
-        words = [setting.schedule] if setting.rate else ["no dropout"]
-        if setting.rate:
-            words.append(f"rate {setting.rate:g}")
+        words = [setting.schedule, f"rate {setting.rate:g}"] if setting.rate else ["no dropout"]
         if setting.cutoff_share:
             words.append(f"cutoff {_percent(setting.cutoff_share)}")
         if self.tunes_lr:
             words.append(f"lr {spell_lr(setting.lr_factor, self.lr)}")
         return ", ".join(words)
 
-    def dropout(self, setting: Setting) -> str:
+    def _dropout(self, setting: Setting) -> str:
         if setting.schedule == "none":
             return "no dropout"
         details = f"rate {setting.rate:g}"
         if setting.cutoff_share:
             when = "for" if setting.schedule == "early" else "after"
             details += f", {when} the first {_percent(setting.cutoff_share)} of the steps"
-        return f"{self._schedule(setting)} ({details})"
+        return f"{setting.schedule} {self._kind} ({details})"
 
     def _tuning(self, findings: Findings) -> str:
         if not self.tunes_lr:
@@ -92,9 +90,9 @@ class Wording:
     def _confirmation(self, findings: Findings, tested: Setting, best: Setting) -> str:
         gain = findings.gains[tested]
         if gain is None:
-            return f"{self.dropout(tested)} did best on validation data, but then diverged."
+            return f"{self._dropout(tested)} did best on validation data, but then diverged."
         text = [
-            f"on test data and {gain.n} fresh seeds, {self.dropout(tested)} {self._changes(gain)}."
+            f"on test data and {gain.n} fresh seeds, {self._dropout(tested)} {self._changes(gain)}."
         ]
         if gain.is_gain and best.schedule == "none":
             text.append("But another learning rate did as well without it.")
@@ -102,7 +100,7 @@ class Wording:
             if not _is_tie(late):
                 text.append(f"Late is {'better' if late.is_gain else 'worse'} than standard.")
             text.append(f"Against standard {self._kind}, late {self._changes(late)}.")
-        size = f"{gain.detectable:{digits_for(gain, self.metric)}}{self._unit}"
+        size = f"{gain.detectable:{digits_for(gain, self.metric)}}{_unit(self.metric)}"
         text.append(f"A true gain of {size} would pass this test about four times in five.")
         return " ".join(text)
 
@@ -128,8 +126,8 @@ class Wording:
         assert gain is not None
         if gain.margin == 0 and gain.mean == 0:
             return f"gives exactly the same {self.metric.label}"
-        change = format(self.metric.gain(gain), f"+{digits_for(gain, self.metric)}")
-        return f"changes the {self.metric.label} by {change}{self._unit}"
+        change = spell_change(self.metric.gain(gain), self.metric)
+        return f"changes the {self.metric.label} by {change}"
 
     def _learning_rate(self, setting: Setting) -> str:
         if setting.lr_factor == 1:
@@ -138,23 +136,21 @@ class Wording:
             return f"{setting.lr_factor:.3g} times your learning rate"
         return f"a learning rate of {spell_lr(setting.lr_factor, self.lr)} (yours is {self.lr:g})"
 
-    def _schedule(self, setting: Setting) -> str:
-        return f"{setting.schedule} {self._kind}"
-
     @property
     def _kind(self) -> str:
         return KINDS.get(self.kind, self.kind)
 
-    @property
-    def _unit(self) -> str:
-        return " points" if self.metric.unit == "%" else ""
+
+def spell_change(change: Difference, metric: Metric) -> str:
+    """Such as "+1.00 [+0.75, +1.25] points"."""
+    return format(change, f"+{digits_for(change, metric)}") + _unit(metric)
 
 
 def digits_for(gain: Difference, metric: Metric) -> str:
-    """The metric's own decimals, if it has any that show the interval. Or else enough for that."""
-    if not gain.margin or (
-        metric.digits.endswith("f") and float(format(gain.margin, metric.digits))
-    ):
+    """The metric's own number format, or more decimals where that would hide the interval."""
+    if gain.n < 2 or gain.margin == 0:
+        return metric.digits
+    if metric.digits.endswith("f") and float(format(gain.margin, metric.digits)) != 0:
         return metric.digits
     decimals = 1 - math.floor(math.log10(gain.margin))
     return f".{max(decimals, 0)}f" if abs(decimals) < 8 else ".3g"
@@ -162,6 +158,10 @@ def digits_for(gain: Difference, metric: Metric) -> str:
 
 def spell_lr(factor: float, own_lr: float | None) -> str:
     return f"×{factor:.3g}" if own_lr is None else f"{own_lr * factor:.3g}"
+
+
+def _unit(metric: Metric) -> str:
+    return " points" if metric.unit == "%" else ""
 
 
 def _is_tie(difference: Difference | None) -> bool:

@@ -52,9 +52,6 @@ class Trials:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def count_with(self, requests: list[Request]) -> int:
-        return len(self.scores.keys() | set(requests))
-
     def run(self, requests: list[Request], title: str) -> None:
         if new := [request for request in dict.fromkeys(requests) if request not in self.scores]:
             self.scores.update(zip(new, self.train(new, title), strict=True))
