@@ -1,10 +1,11 @@
 """The sentences that open a report: what differs, by how much, and what was not controlled."""
 
-from early_late.report.collect import ArmResults, Results
-from early_late.report.curves import early_change
+from early_late.base.errors import listed
 from early_late.report.figures import legend_name
+from early_late.report.gradient_tables import early_mean
+from early_late.report.results import ArmResults, Results
 from early_late.report.tables import tuned_changes
-from early_late.studies.sentences import digits_for
+from early_late.studies.sentences import spell_change
 from early_late.studies.statistics import Difference
 
 MAX_NAMED = 3  # arms in one list
@@ -12,13 +13,12 @@ Changes = dict[ArmResults, Difference]
 
 
 def answer(results: Results) -> list[str]:
-    arms = [arm for arm in results.arms if arm.finished]
-    if not arms:
+    if not results.finished_arms:
         return ["No run has finished."]
     changes = {arm: c for arm, c in results.changes(results.column).items() if c.n}
     tuned = _at_tuned_values(results)
     if not changes and not tuned:
-        return [_without_baseline(results, arms)]
+        return [_without_baseline(results)]
     sentences = _differences(results, changes) if changes else []
     if tuned and sentences:
         first = sentences[0]
@@ -32,7 +32,8 @@ def _differences(results: Results, changes: Changes) -> list[str]:
     significant = [arm for arm in ranked if changes[arm].is_significant]
     better = {arm: changes[arm] for arm in significant if metric.gain(changes[arm].mean) > 0}
     worse = {arm: changes[arm] for arm in reversed(significant) if arm not in better}
-    best = f"{_name(ranked[0])} at {_amount(results, changes[ranked[0]])}"
+    name, amount = _name(ranked[0]), spell_change(changes[ranked[0]], metric)
+    best = f"{name} at {amount}"
     if all(change.n == 1 for change in changes.values()):
         return [
             f"One seed cannot tell an effect from chance. Against no dropout in {measure}, "
@@ -42,8 +43,7 @@ def _differences(results: Results, changes: Changes) -> list[str]:
         verb = "does not differ significantly from"
         if significant:
             verb = "is better than" if better else "is worse than"
-        amount = _amount(results, changes[ranked[0]])
-        return [f"In {measure}, {_name(ranked[0])} {verb} no dropout: {amount}."]
+        return [f"In {measure}, {name} {verb} no dropout: {amount}."]
     opening = "After Holm's correction, "
     if not significant:
         return [f"{opening}no arm differs from no dropout in {measure}. The best is {best}."]
@@ -57,8 +57,8 @@ def _differences(results: Results, changes: Changes) -> list[str]:
     return [first, f"{count} worse: {_listed(results, worse)}."]
 
 
-def _without_baseline(results: Results, arms: list[ArmResults]) -> str:
-    metric = results.metric
+def _without_baseline(results: Results) -> str:
+    metric, arms = results.metric, results.finished_arms
     best = max(arms, key=lambda arm: metric.gain(arm.mean(results.column).mean))
     score = metric.spell(best.mean(results.column).mean)
     subject = "The best arm" if len(arms) > 1 else "The only finished arm"
@@ -80,15 +80,14 @@ def _at_tuned_values(results: Results) -> list[str]:
     return [
         f"With {results.study['tune_key']} tuned on validation data, for no dropout too, "
         f"{_name(best)}{among} changes the {_measure(results)} by "
-        f"{_amount(results, changes[best])}."
+        f"{spell_change(changes[best], results.metric)}."
     ]
 
 
 def _gde(results: Results) -> list[str]:
-    if not results.probes_densely:
-        return []
-    changes = {arm: change for arm in results.arms if (change := early_change(arm, "gde")).n}
-    if not changes:
+    changes = {arm: early_mean(arm, arm.curve_change("gde")) for arm in results.finished_arms}
+    changes = {arm: change for arm, change in changes.items() if change.n}
+    if not (results.is_about_gradients and changes):
         return []
     lowest = min(changes, key=lambda arm: changes[arm].mean)
     which = ", the lowest of any arm" if len(changes) > 1 else ""
@@ -109,27 +108,12 @@ def _not_controlled(results: Results) -> str:
     if any(run.environment for arm in results.arms for run in arm.finished.values()):
         faults.append("the runs differ in device or library versions")
     faults.append(f"the intervals leave out the {results.held_out} set's sampling error")
-    return f"Not controlled: {_joined(faults)}."
+    return f"Not controlled: {'; '.join(faults)}."
 
 
 def _listed(results: Results, changes: Changes) -> str:
-    """Only the first has its interval. The table has them all."""
-    (first, change), *others = changes.items()
-    items = [f"{_name(first)} at {_amount(results, change)}"]
-    for arm, change in others[: MAX_NAMED - 1]:
-        items.append(f"{_name(arm)} at {change.mean:+{digits_for(change, results.metric)}}")
-    if len(changes) > MAX_NAMED:
-        items.append(f"{len(changes) - MAX_NAMED} more")
-    return _joined(items)
-
-
-def _joined(items: list[str]) -> str:
-    return ", and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
-
-
-def _amount(results: Results, change: Difference) -> str:
-    digits = digits_for(change, results.metric) if change.n > 1 else results.metric.digits
-    return format(change, f"+{digits}") + (" points" if results.metric.unit == "%" else "")
+    items = [f"{_name(arm)} at {spell_change(c, results.metric)}" for arm, c in changes.items()]
+    return listed(items, MAX_NAMED)
 
 
 def _measure(results: Results) -> str:
@@ -140,6 +124,4 @@ def _measure(results: Results) -> str:
 def _name(arm: ArmResults) -> str:
     """Such as "early (cutoff 2)", since a comma would get lost in a list."""
     schedule, _, settings = arm.name.partition(", ")
-    if settings:
-        return f"{schedule} ({settings})"
-    return legend_name(arm)
+    return f"{schedule} ({settings})" if settings else legend_name(arm)

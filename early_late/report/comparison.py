@@ -5,52 +5,41 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from early_late.report.collect import ArmResults, Results, spell
-from early_late.report.figures import (
-    AXIS_NAMES,
-    COLOURS,
-    MAX_ARMS,
-    Drawing,
-    caption,
-    keep_to_percent,
-    legend_name,
-    schedule_colours,
-)
+from early_late.report import figures
+from early_late.report.arm_names import spell
+from early_late.report.figures import AXIS_NAMES, COLOURS, MAX_ARMS, Drawing, schedule_colours
+from early_late.report.results import ArmResults, Results
 from early_late.store.outputs import main_figure
 
 BASELINE_DASHES = (":", "--", "-.")
+Points = dict[ArmResults, tuple[float, float]]  # each a mean and its margin
 
 
 def draw_comparison(results: Results) -> Drawing:
     """The metric and train loss: against the swept key if that is a number, or else arm by arm."""
-    arms = [arm for arm in results.arms if arm.finished]
+    arms = results.finished_arms
     key = _numeric_key(results, arms)
     height = 3.5 if key else 1.5 + 0.28 * min(len(arms), MAX_ARMS)
     figure = Figure(figsize=(8, height), layout="constrained")
     panels = figure.subplots(1, 2, sharey=key is None)
-    best = ", best epoch" if results.at_best_epoch else ""
-    direction = "" if results.metric.higher_is_better else " (lower is better)"
-    names = (
-        results.metric.heading(results.held_out) + best + direction,
-        "Train loss (dropout off)",
-    )
-    for axes, metric, name in zip(panels, (results.column, "train_loss"), names, strict=True):
-        if key:
-            _against_key(axes, arms, key, metric, results.study.get("references", []))
-            axes.set(xlabel=f"{AXIS_NAMES.get(key, key)} (evenly spaced)", ylabel=name)
-        else:
-            _arm_by_arm(axes, arms[:MAX_ARMS], metric)
-            axes.set(xlabel=name)
-    keep_to_percent(panels[0], "y" if key else "x", results.metric)
-    handles, labels = panels[0].get_legend_handles_labels()
-    if handles:
-        figure.legend(handles, labels, loc="outside lower center", ncols=6 if key else 3)
+    score = figures.score_label(results.metric, results.held_out, results.at_best_epoch)
+    labels = {results.column: score, "train_loss": figures.TRAIN_LOSS}
     paired = any(arm.baseline for arm in arms)
+    for axes, (column, label) in zip(panels, labels.items(), strict=True):
+        points = {arm: _point(arm, column, paired) for arm in arms[:MAX_ARMS]}
+        if key:
+            _against_key(axes, points, key, results.study.get("references", []))
+            axes.set(xlabel=f"{AXIS_NAMES.get(key, key)} (evenly spaced)", ylabel=label)
+        else:
+            _arm_by_arm(axes, points)
+            axes.set(xlabel=label)
+    figures.keep_to_percent(panels[0], results.metric, "y" if key else "x")
+    if handles := panels[0].get_legend_handles_labels()[0]:
+        figure.legend(handles=handles, loc="outside lower center", ncols=6 if key else 3)
     bars = "of the paired difference from no dropout" if paired else "of the mean"
     seeds = [len(arm.finished) for arm in arms]
-    text = caption(results, seeds, f"Bars and bands are 95% intervals {bars}.")
+    text = figures.caption(results, seeds, f"Bars and bands are 95% intervals {bars}.")
     if len(arms) > MAX_ARMS:
         text += f" Only the first {MAX_ARMS} arms are drawn."
     return Drawing(figure, main_figure(results.study.get("name", "")), text)
@@ -67,16 +56,14 @@ def _numeric_key(results: Results, arms: list[ArmResults]) -> str | None:
     return key if numeric and len(set(points)) == len(points) and len(arms) <= MAX_ARMS else None
 
 
-def _point(arm: ArmResults, metric: str, any_paired: bool) -> tuple[float, float]:
+def _point(arm: ArmResults, column: str, paired: bool) -> tuple[float, float]:
     """The mean, and a bar that clears the baseline exactly when the paired interval clears zero."""
-    own, paired = arm.mean(metric), arm.minus(arm.baseline, metric)
-    return own.mean, paired.margin if any_paired else own.margin
+    own = arm.mean(column)
+    return own.mean, arm.minus(arm.baseline, column).margin if paired else own.margin
 
 
-def _against_key(
-    axes: Axes, arms: list[ArmResults], key: str, metric: str, references: list[str]
-) -> None:
-    paired, colours = any(arm.baseline for arm in arms), schedule_colours(arms)
+def _against_key(axes: Axes, points: Points, key: str, references: list[str]) -> None:
+    arms, colours = list(points), schedule_colours(list(points))
     series: dict[str, list[ArmResults]] = {}
     for arm in arms:
         series.setdefault(arm.schedule, []).append(arm)
@@ -87,8 +74,8 @@ def _against_key(
     ]
     values = sorted({arm.settings[key] for arm in arms if arm.schedule not in flat})
     for name, members in series.items():
-        style: dict[str, Any] = {"color": colours[name], "label": legend_name(members[0])}
-        means, margins = zip(*(_point(arm, metric, paired) for arm in members), strict=True)
+        style: dict[str, Any] = {"color": colours[name], "label": figures.legend_name(members[0])}
+        means, margins = zip(*(points[arm] for arm in members), strict=True)
         if name in flat:
             axes.axhline(means[0], linestyle=":" if name == "none" else "--", **style)
             if not math.isnan(margins[0]):
@@ -103,20 +90,12 @@ def _against_key(
     axes.set_xticks(range(len(values)), labels, rotation=45 if crowded else 0)
 
 
-def _arm_by_arm(axes: Axes, arms: list[ArmResults], metric: str) -> None:
-    paired, colours = any(arm.baseline for arm in arms), schedule_colours(arms)
-    baselines = [arm for arm in arms if any(other.baseline is arm for other in arms)]
-    if len(baselines) > len(BASELINE_DASHES):  # too many lines to tell apart
-        baselines = []
-    for position, arm in enumerate(arms):
-        mean, margin = _point(arm, metric, paired)
-        axes.errorbar(
-            mean, position, xerr=margin, fmt="o", ms=4, capsize=3, c=colours[arm.schedule]
-        )
-        if arm in baselines:
-            dashes = BASELINE_DASHES[baselines.index(arm)]
+def _arm_by_arm(axes: Axes, points: Points) -> None:
+    colours = schedule_colours(list(points))
+    rows = [(arm.name[:60], *point, colours[arm.schedule]) for arm, point in points.items()]
+    figures.draw_intervals(axes, rows)
+    baselines = [arm for arm in points if any(other.baseline is arm for other in points)]
+    if len(baselines) <= len(BASELINE_DASHES):  # more lines could not be told apart
+        for arm, dashes in zip(baselines, BASELINE_DASHES, strict=False):
             label = f"baseline: {arm.name[:40]}"
-            axes.axvline(mean, color=COLOURS["none"], ls=dashes, linewidth=1, label=label)
-    axes.set_yticks(range(len(arms)), [arm.name[:60] for arm in arms])
-    axes.set_ylim(len(arms) - 0.5, -0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+            axes.axvline(points[arm][0], color=COLOURS["none"], ls=dashes, lw=1, label=label)

@@ -6,20 +6,12 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from early_late.report.collect import ArmResults, Results
-from early_late.report.curves import change_curves, curves_of, mean_curve
-from early_late.report.figures import (
-    MAX_ARMS,
-    Drawing,
-    caption,
-    change_unit,
-    keep_to_percent,
-    schedule_colours,
-)
+from early_late.report import figures
+from early_late.report.figures import MAX_ARMS, Drawing, clip_axis
+from early_late.report.results import ArmResults, Results
 
 GRADIENT_PANELS = {
     "gde": "GDE",
@@ -33,91 +25,90 @@ GDE_PART_PANELS = {
     "whole_set_cosine": "Cosine of whole-set gradients\none step apart",
     "gde_masks_off": "GDE with the masks off",
 }
+# A band may pass what a norm or a cosine can be.
+POSSIBLE_VALUES = dict.fromkeys(GRADIENT_PANELS | GDE_PART_PANELS, (0.0, math.inf))
+POSSIBLE_VALUES["whole_set_cosine"] = (-1, 1.02)
 FEW_ARMS = 4  # with more, curves and their bands hide each other
+# The colour map for several arms of one schedule, and the part of it that is used.
+BASELINE_SHADES = {"none": ("gray", 0.0, 0.7), "standard": ("Oranges", 0.95, 0.4)}
+OTHER_SHADES = ("viridis", 0.93, 0.2)
 Curves = dict[ArmResults, pd.DataFrame]
 
 
 def draw_training(results: Results) -> Drawing | None:
     """The curves of many arms lie on top of each other, so those are drawn as differences."""
     metric, column = results.metric, results.metric.column()
-    curves = _curves(results, "epochs.csv")
-    dropping = [arm for arm in curves if arm.schedule != "none"]
-    changes = {arm: change_curves(arm, "epochs.csv") for arm in dropping}
-    all_paired = bool(changes) and not any(table.empty for table in changes.values())
-    if len(curves) <= FEW_ARMS or not all_paired:
-        panels = {column: metric.heading(results.held_out)}
-        panels |= {"train_loss": "Train loss (dropout off)", "dropout_rate": "Mean drop rate"}
-        drawing = _draw(results, "curves", curves, panels)
-        if drawing:
-            keep_to_percent(drawing.figure.axes[0], "y", metric)
-        return drawing
-    panels = {
-        column: f"Change in {results.held_out} {metric.label}{change_unit(metric)}",
-        "train_loss": "Change in train loss (dropout off)",
-        "dropout_rate": "Mean drop rate",
-    }
-    return _draw(results, "curves", changes, panels, as_changes=True)
+    arms = list(_curves(results, column))
+    dropping = [arm for arm in arms if arm.schedule != "none"]
+    all_paired = bool(dropping) and dropping == list(_curves(results, column, as_changes=True))
+    as_changes = len(arms) > FEW_ARMS and all_paired
+    labels = [metric.heading(results.held_out), figures.TRAIN_LOSS]
+    if as_changes:
+        labels = [figures.change_label(metric, results.held_out), figures.TRAIN_LOSS_CHANGE]
+    panels = {column: labels[0], "train_loss": labels[1], "dropout_rate": "Mean drop rate"}
+    drawing = _draw(results, "curves", panels, "Epoch", as_changes)
+    if drawing:
+        first = drawing.figure.axes[0]
+        first.xaxis.set_major_locator(MaxNLocator(6, integer=first.get_xlim()[1] > 3))
+        if not as_changes:
+            figures.keep_to_percent(first, metric)
+    return drawing
 
 
 def draw_gradients(results: Results) -> Drawing | None:
-    return _draw(results, "gradients", _curves(results, "gradients.csv"), GRADIENT_PANELS)
+    return _draw_by_step(results, "gradients", GRADIENT_PANELS)
 
 
 def draw_gde_parts(results: Results) -> Drawing | None:
-    return _draw(results, "gde_parts", _curves(results, "gradients.csv"), GDE_PART_PANELS)
+    return _draw_by_step(results, "gde_parts", GDE_PART_PANELS)
 
 
-def draw_mean(axes: Axes, table: pd.DataFrame, x: str, y: str, band: bool, **style: Any) -> None:
-    mean, margin = mean_curve(table, x, y)
-    axes.plot(mean, marker="." if len(mean) < 3 else "", **style)
-    if band:
-        low, high = mean - margin, mean + margin
-        axes.fill_between(mean.index, low, high, color=style["color"], alpha=0.2, lw=0)
+def _draw_by_step(results: Results, name: str, panels: dict[str, str]) -> Drawing | None:
+    drawing = _draw(results, name, panels, "Step (log scale)")
+    if drawing:
+        first = drawing.figure.axes[0]
+        first.set_xscale("symlog", linthresh=10, linscale=0.3)
+        first.xaxis.set_major_formatter("{x:g}")
+        first.set_xlim(left=0)
+    return drawing
 
 
-def _curves(results: Results, file: str) -> Curves:
-    curves = {arm: curves_of(arm, file) for arm in results.arms[:MAX_ARMS]}
-    return {arm: table for arm, table in curves.items() if not table.empty}
+def _curves(results: Results, column: str, as_changes: bool = False) -> Curves:
+    read = ArmResults.curve_change if as_changes else ArmResults.curve
+    curves = {arm: read(arm, column) for arm in results.arms[:MAX_ARMS]}
+    return {arm: curve for arm, curve in curves.items() if not curve.empty}
 
 
 def _draw(
-    results: Results, name: str, curves: Curves, panels: dict[str, str], as_changes: bool = False
+    results: Results, name: str, labels: dict[str, str], x_label: str, as_changes: bool = False
 ) -> Drawing | None:
-    # Runs of version 0.1.0 have no values in some columns.
-    panels = {c: n for c, n in panels.items() if any(t[c].notna().any() for t in curves.values())}
+    """Draw a panel for each column in `labels` that any run has logged."""
+    panels = {column: _curves(results, column, as_changes) for column in labels}
+    panels = {column: curves for column, curves in panels.items() if curves}
     if not panels:
         return None
-    x = "epoch" if name == "curves" else "step"
+    seeds = {arm: curve.shape[1] for curves in panels.values() for arm, curve in curves.items()}
+    styles, banded = _styles(list(seeds)), len(seeds) <= FEW_ARMS
     rows = 2 if len(panels) == 4 else 1
-    legend_columns = 3 if max(len(arm.name) for arm in curves) > 22 else 5
-    height = 0.4 + 2.6 * rows + 0.2 * math.ceil((len(curves) + 1) / legend_columns)
+    legend_columns = 3 if max(len(arm.name) for arm in seeds) > 22 else 5
+    height = 0.4 + 2.6 * rows + 0.2 * math.ceil((len(seeds) + 1) / legend_columns)
     figure = Figure(figsize=(9.5, height), layout="constrained")
-    grid = figure.subplots(rows, len(panels) // rows, squeeze=False, sharex=True).flatten()
-    styles, banded = _styles(list(curves)), len(curves) <= FEW_ARMS
-    for axes, (column, heading) in zip(grid, panels.items(), strict=True):
+    grid = figure.subplots(rows, len(panels) // rows, squeeze=False, sharex=True)
+    for axes, (column, curves) in zip(grid.flat, panels.items(), strict=True):
         if as_changes:
             axes.axhline(0, color="black", linewidth=1.6, zorder=3, label="none")
-        for arm, table in curves.items():
-            draw_mean(axes, table, x, column, banded, label=arm.name[:45], **styles[arm])
-        if as_changes and column != "dropout_rate":
-            _magnify_the_end(axes, [mean_curve(t, x, column)[0] for t in curves.values()])
-        if x == "step":  # a band may pass what a norm or a cosine can be
-            low, high = axes.get_ylim()
-            is_cosine = column == "whole_set_cosine"
-            axes.set_ylim((max(low, -1), min(high, 1.02)) if is_cosine else (max(low, 0), high))
-        axes.set_ylabel(heading)
-    for axes in grid[-len(grid) // rows :]:
-        axes.set_xlabel("Epoch" if x == "epoch" else "Step (log scale)")
-    if x == "step":
-        grid[0].set_xscale("symlog", linthresh=10, linscale=0.3)
-        grid[0].xaxis.set_major_formatter("{x:g}")
-        grid[0].set_xlim(left=0)
-    else:
-        grid[0].xaxis.set_major_locator(MaxNLocator(6, integer=grid[0].get_xlim()[1] > 3))
-    lines = grid[0].get_lines()
-    figure.legend(handles=lines, loc="outside lower center", ncols=legend_columns)
-    seeds = [table["seed"].nunique() for table in curves.values()]
-    text = caption(results, seeds, "Bands are 95% intervals." if banded else "")
+        for arm, curve in curves.items():
+            figures.draw_mean(axes, curve, banded, label=arm.name[:45], **styles[arm])
+        if column in POSSIBLE_VALUES:
+            clip_axis(axes, *POSSIBLE_VALUES[column])
+        elif as_changes and column != "dropout_rate" and (reach := _late_reach(curves)):
+            clip_axis(axes, -reach, reach)
+        axes.set_ylabel(labels[column])
+    for axes in grid[-1]:
+        axes.set_xlabel(x_label)
+    figure.legend(handles=grid[0, 0].get_lines(), loc="outside lower center", ncols=legend_columns)
+    spread = "Bands are 95% intervals." if banded else ""
+    text = figures.caption(results, list(seeds.values()), spread)
     if as_changes:
         text += " Each curve is the difference from no dropout. Early values may be off the scale."
     if len(results.arms) > MAX_ARMS:
@@ -125,28 +116,24 @@ def _draw(
     return Drawing(figure, name, text)
 
 
-def _magnify_the_end(axes: Axes, means: list[pd.Series]) -> None:
-    """Differences in the first epochs can be many times those that last."""
-    reach = 1.5 * max(mean.iloc[len(mean) // 2 :].abs().max() for mean in means)
-    if reach > 0:
-        low, high = axes.get_ylim()
-        axes.set_ylim(max(low, -reach), min(high, reach))
+def _late_reach(changes: Curves) -> float:
+    """The scale of the run's second half. Differences in the first epochs can be far larger."""
+    means = [curve.mean(axis="columns") for curve in changes.values()]
+    return 1.5 * max(mean.iloc[len(mean) // 2 :].abs().max() for mean in means)
 
 
 def _styles(arms: list[ArmResults]) -> dict[ArmResults, dict[str, Any]]:
     """The baselines are thick and on top: none in black or grey, and standard in dashed orange."""
-    colours = schedule_colours(arms) | {"none": "black"}
-    palettes = {"none": ("gray", 0.0, 0.7), "standard": ("Oranges", 0.95, 0.4)}
+    colours = figures.schedule_colours(arms) | {"none": "black"}
     styles = {}
     for arm in arms:
-        is_baseline = arm.schedule in palettes
+        is_baseline = arm.schedule in BASELINE_SHADES
         colour: Any = colours[arm.schedule]
-        if len([other for other in arms if other.schedule == arm.schedule]) > 1:
-            if is_baseline:
-                family = [other for other in arms if other.schedule == arm.schedule]
-            else:
-                family = [other for other in arms if other.schedule not in palettes]
-            palette, first, last = palettes.get(arm.schedule, ("viridis", 0.93, 0.2))
+        family = [other for other in arms if other.schedule == arm.schedule]
+        if len(family) > 1:
+            if not is_baseline:
+                family = [other for other in arms if other.schedule not in BASELINE_SHADES]
+            palette, first, last = BASELINE_SHADES.get(arm.schedule, OTHER_SHADES)
             shades = matplotlib.colormaps[palette](np.linspace(first, last, len(family)))
             colour = shades[family.index(arm)]
         styles[arm] = {

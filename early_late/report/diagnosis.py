@@ -1,16 +1,15 @@
 """A diagnosis's tables and figure. They need nothing but verdict.json, whoever trained the runs."""
 
 import math
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from early_late.report.figures import COLOURS, Drawing, change_unit, keep_to_percent
+from early_late.report import figures
+from early_late.report.figures import COLOURS, Drawing
 from early_late.report.tables import Table
 from early_late.store.outputs import main_figure
 from early_late.studies.sentences import digits_for, spell_lr
@@ -20,17 +19,12 @@ from early_late.studies.verdict import ArmScores
 from early_late.tasks.metric import Metric
 
 
-@dataclass
 class DiagnosisReport:
-    metric: Metric
-    lr: float | None
-    covers_examples: bool
-    baseline: str
-    validation: list[ArmScores]
-    test: list[ArmScores]  # empty where there is no verdict
-
-    @classmethod
-    def of(cls, verdict: dict[str, Any]) -> "DiagnosisReport":
+    def __init__(self, verdict: dict[str, Any]) -> None:
+        self.metric = Metric(**verdict["metric_details"])
+        self.lr, self.baseline = verdict["lr"], verdict["baseline"]
+        covered = "seeds and examples" if verdict["covers_examples"] else "seeds only"
+        self.intervals = f"95% intervals over {covered}"
         arms = [
             ArmScores(
                 name=arm["name"],
@@ -41,16 +35,10 @@ class DiagnosisReport:
             )
             for arm in verdict["arms"]
         ]
-        validation = [arm for arm in arms if arm.split == "validation"]
-        test = [arm for arm in arms if arm.split == "test" and verdict["regime"]]
-        return cls(
-            metric=Metric(**verdict["metric_details"]),
-            lr=verdict["lr"],
-            covers_examples=verdict["covers_examples"],
-            baseline=verdict["baseline"],
-            validation=sorted(validation, key=_order),
-            test=sorted(test, key=lambda arm: (arm.name != verdict["baseline"], _order(arm))),
-        )
+        arms.sort(key=_order)
+        self.validation = [arm for arm in arms if arm.split == "validation"]
+        self.test = [arm for arm in arms if arm.split == "test" and verdict["regime"]]
+        self.test.sort(key=lambda arm: arm.name != self.baseline)
 
     def trial_table(self) -> pd.DataFrame:
         rows = [
@@ -68,7 +56,7 @@ class DiagnosisReport:
             rows = [[*self._cells(arm), self._change(arm)] for arm in self.test]
             caption = (
                 f"{metric.heading('test')}, mean over n fresh seeds.{direction} Differences are "
-                f"paired by seed, with {self._intervals}."
+                f"paired by seed, with {self.intervals}."
             )
             tables["Confirmation"] = Table([*header, "Δ from baseline"], rows, caption)
         if self.validation:
@@ -84,7 +72,7 @@ class DiagnosisReport:
             return None
         lrs = [arm for arm in self.validation if arm.setting.schedule == "none"]
         figure = Figure(figsize=(9, 3.2), layout="constrained")
-        caption = f"The change from the baseline on fresh seeds, with {self._intervals}."
+        caption = f"The change from the baseline on fresh seeds, with {self.intervals}."
         if len(lrs) > 1:
             caption += " On the left, the tuning without dropout, with a dash for each seed."
             tuning, confirmation = figure.subplots(1, 2)
@@ -109,42 +97,26 @@ class DiagnosisReport:
                 words.append("diverged")
             labels.append("\n".join(words))
         axes.set_xticks(range(len(arms)), labels)
-        axes.set(
-            xlabel="Learning rate without dropout (evenly spaced)",
-            ylabel=self._heading("validation"),
-        )
-        axes.set(xlim=(-0.5, len(arms) - 0.5))
-        keep_to_percent(axes, "y", self.metric)
+        axes.set_xlim(-0.5, len(arms) - 0.5)
+        axes.set_xlabel("Learning rate without dropout (evenly spaced)")
+        axes.set_ylabel(figures.score_label(self.metric, "validation"))
+        figures.keep_to_percent(axes, self.metric)
 
     def _draw_confirmation(self, axes: Axes) -> None:
         baseline, *others = self.test
-        for position, arm in enumerate(others):
+        rows = []
+        for arm in others:
+            name, colour = arm.name.replace(", ", "\n"), COLOURS[arm.setting.schedule]
             if arm.gain:
-                change, colour = self.metric.gain(arm.gain), COLOURS[arm.setting.schedule]
-                axes.errorbar(
-                    change.mean, position, xerr=change.margin, fmt="o", capsize=3, c=colour
-                )
+                rows.append((name, self.metric.gain(arm.gain.mean), arm.gain.margin, colour))
+            else:
+                rows.append((f"{name}\n(diverged)", math.nan, math.nan, colour))
+        figures.draw_intervals(axes, rows)
         label = f"Baseline: {baseline.name} ({self._score(baseline)}{self.metric.unit})"
         axes.axvline(0, color=COLOURS["none"], linestyle=":", label=label)
         axes.legend(loc="upper center", frameon=True, framealpha=1, edgecolor="white", fontsize=8)
-        names = [arm.name.replace(", ", "\n") for arm in others]
-        names = [
-            n if arm.gain else f"{n}\n(diverged)" for n, arm in zip(names, others, strict=True)
-        ]
-        axes.set_yticks(range(len(others)), names)
-        axes.set_ylim(len(others) - 0.5, -1)
-        axes.set_xlabel(
-            f"Change in test {self.metric.label}{change_unit(self.metric)}\nBars: {self._intervals}"
-        )
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-
-    @property
-    def _intervals(self) -> str:
-        return f"95% intervals over seeds {'and examples' if self.covers_examples else 'only'}"
-
-    def _heading(self, split: str) -> str:
-        direction = "" if self.metric.higher_is_better else " (lower is better)"
-        return self.metric.heading(split) + direction
+        axes.set_ylim(top=-1)  # room for the legend
+        axes.set_xlabel(f"{figures.change_label(self.metric, 'test')}\nBars: {self.intervals}")
 
     def _cells(self, arm: ArmScores) -> list[str]:
         return [arm.name, str(len(arm.scores)), self._score(arm)]

@@ -3,14 +3,18 @@
 import io
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 
-from early_late.report.collect import ArmResults, Results
+from early_late.report.results import ArmResults, Results
+from early_late.studies.statistics import mean_and_margin
 from early_late.tasks.metric import Metric
 
 matplotlib.rcParams.update(
@@ -43,6 +47,8 @@ AXIS_NAMES = {
     "batch_size": "Batch size",
 }
 DPI = 160
+TRAIN_LOSS = "Train loss (dropout off)"
+TRAIN_LOSS_CHANGE = "Change in train loss (dropout off)"
 MAX_ARMS = 60  # in one figure; the tables have them all
 
 
@@ -52,7 +58,15 @@ class Drawing:
 
     figure: Figure
     name: str  # of its files
-    caption: str = ""
+    caption: str
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        return figure_files(self.figure, self.name)
+
+    @property
+    def png(self) -> bytes:
+        return self.files[f"{self.name}.png"]
 
 
 def figure_files(figure: Figure, name: str) -> dict[str, bytes]:
@@ -66,11 +80,33 @@ def figure_files(figure: Figure, name: str) -> dict[str, bytes]:
     return {f"{name}.png": png.getvalue(), f"{name}.pdf": pdf.getvalue()}
 
 
-def keep_to_percent(axes: Axes, axis: str, metric: Metric) -> None:
-    """An interval or the margin around the data may pass 0 or 100, but a percentage cannot."""
+def draw_mean(axes: Axes, curve: pd.DataFrame, band: bool = True, **style: Any) -> None:
+    """Draw a curve's mean over seeds, inside its 95% interval."""
+    mean, margin = mean_and_margin(curve)
+    axes.plot(mean, marker="." if len(mean) < 3 else "", **style)
+    if band:
+        low, high = mean - margin, mean + margin
+        axes.fill_between(mean.index, low, high, color=style["color"], alpha=0.2, lw=0)
+
+
+def draw_intervals(axes: Axes, rows: list[tuple[str, float, float, str]]) -> None:
+    """Draw a dot with a bar for each (name, mean, margin, colour), from the top down."""
+    for position, (_, mean, margin, colour) in enumerate(rows):
+        axes.errorbar(mean, position, xerr=margin, fmt="o", ms=4, capsize=3, c=colour)
+    axes.set_yticks(range(len(rows)), [name for name, *_ in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+
+
+def clip_axis(axes: Axes, lowest: float, highest: float, axis: str = "y") -> None:
+    low, high = axes.get_xlim() if axis == "x" else axes.get_ylim()
+    axes.set(**{f"{axis}lim": (max(low, lowest), min(high, highest))})
+
+
+def keep_to_percent(axes: Axes, metric: Metric, axis: str = "y") -> None:
+    """End the axis at 0 and 100, which an interval may pass but a percentage cannot."""
     if metric.unit == "%":
-        low, high = axes.get_xlim() if axis == "x" else axes.get_ylim()
-        axes.set(**{f"{axis}lim": (max(low, 0), min(high, 100))})
+        clip_axis(axes, 0, 100, axis)
 
 
 def schedule_colours(arms: list[ArmResults]) -> dict[str, str]:
@@ -83,17 +119,18 @@ def legend_name(arm: ArmResults) -> str:
     return "no dropout" if arm.schedule == "none" else f"{arm.schedule} {kind.replace('_', ' ')}"
 
 
-def change_heading(results: Results) -> str:
+def score_label(metric: Metric, split: str, at_best_epoch: bool = False) -> str:
+    """Such as "Test accuracy (%)"."""
+    best = ", best epoch" if at_best_epoch else ""
+    return metric.heading(split) + best + ("" if metric.higher_is_better else " (lower is better)")
+
+
+def change_label(metric: Metric, split: str, at_best_epoch: bool = False) -> str:
     """Such as "Change in test accuracy (points)"."""
-    metric = results.metric
-    best = ", best epoch" if results.at_best_epoch else ""
-    return f"Change in {results.held_out} {metric.label}{best}{change_unit(metric)}"
-
-
-def change_unit(metric: Metric) -> str:
+    text = f"Change in {split} {metric.label}{', best epoch' if at_best_epoch else ''}"
     if not metric.higher_is_better:
-        return " (lower is better)"
-    return " (points)" if metric.unit == "%" else ""
+        return f"{text} (lower is better)"
+    return f"{text} (points)" if metric.unit == "%" else text
 
 
 def caption(results: Results, seeds: list[int], spread: str) -> str:
@@ -120,7 +157,7 @@ def draw_pruning(table: pd.DataFrame) -> Figure:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(title=method, xlabel="Units drawn" if method == "sampling" else "Units kept")
     panels[0].set_ylabel(f"{' or '.join(table['evaluate_on'].unique()).capitalize()} accuracy (%)")
-    panels[0].set_ylim(top=min(panels[0].get_ylim()[1], 100))
+    clip_axis(panels[0], 0, 100)
     bands = "Bands: one standard deviation over draws"
     figure.legend(panels[0].get_lines(), runs, loc="outside lower center", ncols=2, title=bands)
     return figure

@@ -7,10 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
-from early_late.report.collect import ArmResults, Results, sort_key, spell
-from early_late.report.figures import AXIS_NAMES, Drawing, caption, change_heading, legend_name
+from early_late.report import figures
+from early_late.report.arm_names import sort_key, spell
+from early_late.report.figures import AXIS_NAMES, Drawing
+from early_late.report.results import ArmResults, Results
 from early_late.store.outputs import main_figure
 from early_late.studies.statistics import Difference
 from early_late.tasks.metric import LOSS, Metric
@@ -41,31 +42,36 @@ def draw_heat_map(results: Results) -> Drawing | None:
 
     size = 2 * (2 + 0.7 * max(len(columns), 3)), 0.3 + len(grids) * (1 + 0.45 * max(len(rows), 4))
     figure = Figure(figsize=size, layout="constrained")
-    headings = [change_heading(results), "Change in train loss (dropout off)"]
-    if not paired:
-        headings = [results.metric.heading(results.held_out), "Train loss (dropout off)"]
-    measures = [(results.column, results.metric), ("train_loss", LOSS)]
+    label = figures.change_label if paired else figures.score_label
+    score = label(results.metric, results.held_out, results.at_best_epoch)
+    measures = [
+        (results.column, results.metric, score),
+        ("train_loss", LOSS, figures.TRAIN_LOSS_CHANGE if paired else figures.TRAIN_LOSS),
+    ]
     mapped = [arm for grid in grids for arm in grid.values()]
     panels = figure.subplots(len(grids), 2, squeeze=False)
-    for side, (column, metric), heading in zip(panels.T, measures, headings, strict=True):
+    for side, (column, metric, heading) in zip(panels.T, measures, strict=True):
         changes = results.changes(column)
         numbers = {arm: changes[arm] if paired else arm.mean(column) for arm in mapped}
         colours = _colour_scale([number.mean for number in numbers.values()], metric, paired)
         figure.colorbar(colours, ax=side, label=heading.replace(" (", "\n("))
         for axes, grid in zip(side, grids, strict=True):
+            means = np.full((len(rows), len(columns)), np.nan)
             for cell, arm in grid.items():
+                means[cell] = numbers[arm].mean
                 text = _cell_text(arm, numbers[arm], metric, paired)
-                _draw_cell(axes, cell, text, colours.to_rgba(np.array(numbers[arm].mean)))
-            schedule = legend_name(next(iter(grid.values())))
-            axes.set(xlim=(0, len(columns)), ylim=(0, len(rows)), frame_on=False)
+                _label_cell(axes, cell, text, colours.to_rgba(means[cell]))
+            axes.pcolormesh(means, norm=colours.norm, cmap=colours.cmap, edgecolors="white", lw=1)
+            axes.set_frame_on(False)
             axes.grid(False)
             axes.tick_params(length=0)
             axes.set_xticks(np.arange(len(columns)) + 0.5, [spell(v)[:12] for v in columns])
             axes.set_yticks(np.arange(len(rows)) + 0.5, [spell(v)[:20] for v in rows])
             axes.set_xlabel(f"{AXIS_NAMES.get(keys[0], keys[0])} (evenly spaced)")
+            schedule = figures.legend_name(next(iter(grid.values())))
             axes.set_ylabel(f"{AXIS_NAMES.get(keys[1], keys[1])} ({schedule})")
     seeds = [len(arm.finished) for arm in mapped]
-    text = caption(results, seeds, "")
+    text = figures.caption(results, seeds, "")
     if paired:
         text += " Each cell is the paired difference from no dropout, and blue is better."
         if max(seeds) > 1:
@@ -104,10 +110,9 @@ def _cell_text(arm: ArmResults, number: Difference, metric: Metric, paired: bool
     return format(number.mean, f"+{metric.digits}") + ("*" if number.is_significant else "")
 
 
-def _draw_cell(axes: Axes, cell: tuple[int, int], text: str, colour: Any) -> None:
+def _label_cell(axes: Axes, cell: tuple[int, int], text: str, colour: Any) -> None:
     row, column = cell
     red, green, blue, opacity = colour  # a cell without a number is transparent
     ink = "white" if opacity and red + green + blue < 1.4 else "black"
     weight = "bold" if text.endswith("*") else "normal"
-    axes.add_patch(Rectangle((column, row), 1, 1, facecolor=colour, edgecolor="white"))
     axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, c=ink, weight=weight)

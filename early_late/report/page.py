@@ -3,9 +3,14 @@
 import base64
 from html import escape
 
-from early_late.report.collect import Results, spell
+import pandas as pd
+
+from early_late.report.arm_names import spell
+from early_late.report.figures import Drawing
+from early_late.report.results import Results
 from early_late.report.tables import Table
 from early_late.store.identity import DATA_LAYOUT, START
+from early_late.store.outputs import TENSORBOARD
 from early_late.studies.verdict import split_command
 
 STYLE = """
@@ -27,21 +32,22 @@ def render_page(
     title: str,
     answer: list[str],
     tables: dict[str, Table],
-    figures: dict[str, tuple[bytes, str]],  # each a PNG and its caption
+    drawings: dict[str, Drawing],
     results: Results | None,
-    commands: dict[str, str],  # by what they do
+    has_tensorboard: bool,
 ) -> str:
     """`results` is None for a diagnosis of the user's own loop, which has no run folders."""
-    parts = [f"<h1>{escape(title)}</h1>", *_answer(answer)]
-    for heading in dict.fromkeys([*tables, *figures]):
-        parts.append(f"<h2>{heading}</h2>")
-        if heading in figures:
-            png, caption = figures[heading]
-            source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-            parts += [f'<img alt="{heading}" src="{source}">', _caption(caption)]
+    parts = [f"<h1>{escape(title)}</h1>", '<div class="verdict">', *_answer(answer), "</div>"]
+    for heading in tables | drawings:
+        parts.append(f"<h2>{escape(heading)}</h2>")
+        if drawing := drawings.get(heading):
+            source = f"data:image/png;base64,{base64.b64encode(drawing.png).decode()}"
+            parts += [f'<img alt="{escape(heading)}" src="{source}">', _caption(drawing.caption)]
         if heading in tables:
             parts.append(_table(tables[heading]))
-    parts += [_command(words, command) for words, command in commands.items()]
+    if has_tensorboard:
+        words = "To explore the curves, run this in the folder of this page:"
+        parts.append(_command(words, f"tensorboard --logdir {TENSORBOARD}"))
     if results:
         parts += _about_runs(results)
     head = (
@@ -54,16 +60,13 @@ def render_page(
 
 def _answer(lines: list[str]) -> list[str]:
     """The answer and the command, and then what they rest on."""
-    if not lines:
-        return []
     commands, details = [], []
     for words, command in map(split_command, lines[1:]):
         if command:
             commands.append(_command(words, command))
         else:
             details.append(f"<p>{escape(words)}</p>")
-    answer = f'<p class="answer">{escape(lines[0])}</p>'
-    return ['<div class="verdict">', answer, *commands, *details, "</div>"]
+    return [f'<p class="answer">{escape(lines[0])}</p>', *commands, *details]
 
 
 def _command(words: str, command: str) -> str:
@@ -93,8 +96,5 @@ def _about_runs(results: Results) -> list[str]:
 
 
 def _table(table: Table) -> str:
-    def line(cells: list[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    rows = "\n".join([line(table.header, "th"), *(line(row, "td") for row in table.rows)])
-    return f'<div class="scroll"><table>{rows}</table></div>{_caption(table.caption)}'
+    html = pd.DataFrame(table.rows, columns=table.header).to_html(index=False, border=0)
+    return f'<div class="scroll">{html}</div>{_caption(table.caption)}'

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from early_late.report.collect import Results
-from early_late.report.curve_figures import draw_mean
-from early_late.report.curves import curves_of
-from early_late.report.figures import COLOURS, Drawing, caption, legend_name
+from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name
+from early_late.report.results import Results
 
 CUTOFF = "schedule.cutoff_epoch"
 PAPER_COLOUR = "#AA3377"
@@ -63,7 +62,7 @@ PAPER_GDE = {
 
 def draw_cutoffs(results: Results) -> Drawing | None:
     """For a study of the cutoff alone. The paper has only accuracies to compare with."""
-    arms = [arm for arm in results.arms if arm.finished and arm.settings.get(CUTOFF)]
+    arms = [arm for arm in results.finished_arms if arm.settings.get(CUTOFF)]
     schedules = {arm.schedule for arm in arms}
     if results.shown != [CUTOFF] or results.metric.name != "accuracy" or len(schedules) != 1:
         return None
@@ -79,41 +78,31 @@ def draw_cutoffs(results: Results) -> Drawing | None:
     shares = [arm.settings[CUTOFF] / arm.settings["epochs"] for arm in arms]
     means, margins = np.array([(gain.mean, gain.margin) for gain in gains]).T
     colour = COLOURS[arms[0].schedule]
-    band = axes.fill_between(shares, means - margins, means + margins, fc=colour, alpha=0.15)
-    [ours] = axes.plot(shares, means, "o-", color=colour, linewidth=2, zorder=3)
-    [theirs] = axes.plot(
-        [cutoff / paper.epochs for cutoff in paper.accuracy_by_cutoff],
-        [accuracy - paper.reference_accuracy for accuracy in paper.accuracy_by_cutoff.values()],
-        "s--",
-        color=PAPER_COLOUR,
-        markerfacecolor="white",
-        markersize=5,
-    )
+    axes.fill_between(shares, means - margins, means + margins, fc=colour, alpha=0.15)
     seeds = [gain.n for gain in gains]
     interval = f" (band: 95% interval over {min(seeds)} seeds)" if min(seeds) > 1 else ""
-    labels = [
-        f"Here: {results.title[:45]}, {legend_name(arms[0])}{interval}",
-        f"Paper: {paper.label}",
-    ]
-    handles: list = [(band, ours), theirs]
-    figure.legend(handles, labels, loc="outside lower center")
+    here = f"Here: {results.title[:45]}, {legend_name(arms[0])}{interval}"
+    axes.plot(shares, means, "o-", color=colour, linewidth=2, zorder=3, label=here)
+    theirs = pd.Series(paper.accuracy_by_cutoff) - paper.reference_accuracy
+    theirs.index /= paper.epochs
+    axes.plot(theirs, "s--", color=PAPER_COLOUR, mfc="white", ms=5, label=f"Paper: {paper.label}")
+    figure.legend(loc="outside lower center")
     _share_axis(axes, "Cutoff as a share of the run")
     over = "no dropout" if paper.reference == "none" else "the standard schedule"
     best = "Best " + results.held_out if results.at_best_epoch else results.held_out.capitalize()
     axes.set_ylabel(f"{best} accuracy: gain over\n{over} (points)")
-    axes.yaxis.set_major_formatter(lambda value, _: _signed(value))
     text = caption(results, seeds, "The band is the 95% interval of the paired difference.")
     text += " The paper's points are its own results on ImageNet, and were not run here."
     return Drawing(figure, "paper_cutoff", text)
 
 
 def draw_gde(results: Results) -> Drawing | None:
-    """For a study with one arm of standard dropout, which is what the paper probed."""
+    """For a study with one arm of standard dropout, which is what the paper measured."""
     standard = [arm for arm in results.arms if arm.schedule == "standard"]
     if len(standard) != 1 or standard[0].baseline is None:
         return None
-    curves = {arm: curves_of(arm, "gradients.csv") for arm in (standard[0].baseline, standard[0])}
-    if any(table.empty for table in curves.values()):
+    curves = {arm: arm.curve("gde") for arm in (standard[0].baseline, standard[0])}
+    if any(curve.empty for curve in curves.values()):
         return None
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -121,23 +110,18 @@ def draw_gde(results: Results) -> Drawing | None:
     for schedule, name in (("none", "no dropout"), ("standard", "standard dropout")):
         theirs.plot(PAPER_GDE_SHARES, PAPER_GDE[schedule], color=COLOURS[schedule], label=name)
     theirs.text(0.04, 0.03, "The paper's plot\nends here.", color="grey", size=8)
-    for arm, table in curves.items():
-        table = table.assign(share=table["step"] / arm.total_steps).query("share > 0")
-        style = {"color": COLOURS[arm.schedule], "label": legend_name(arm)}
-        draw_mean(ours, table, "share", "gde", band=True, **style)
+    for arm, curve in curves.items():
+        by_share = curve.set_axis(curve.index / arm.total_steps)[curve.index > 0]
+        draw_mean(ours, by_share, color=COLOURS[arm.schedule], label=legend_name(arm))
     sources = {theirs: "Paper: ViT-T on ImageNet", ours: f"Here: {results.title[:35]}"}
     for axes, source in sources.items():
         axes.legend(title=source, loc="upper left", alignment="left", title_fontproperties=BOLD)
         _share_axis(axes, "Share of the run")
     theirs.set(ylabel="Gradient direction error (GDE)", ylim=(0, 1.2 * theirs.get_ylim()[1]))
-    seeds = [table["seed"].nunique() for table in curves.values()]
+    seeds = [curve.shape[1] for curve in curves.values()]
     text = caption(results, seeds, "Bands are 95% intervals.")
     text += " The paper's curves are read from its plot, which ends at step 3,000 of 93,600."
     return Drawing(figure, "paper_gde", text)
-
-
-def _signed(value: float) -> str:
-    return f"{value:+g}".replace("-", "−") if round(value, 9) else "0"
 
 
 def _share_axis(axes: Axes, name: str) -> None:

@@ -3,11 +3,11 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 
-from early_late.report.collect import ArmResults, Results, spell
+from early_late.report.arm_names import spell
+from early_late.report.results import ArmResults, Results
 from early_late.store.folder import metric_columns
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.studies.statistics import Difference
@@ -50,12 +50,9 @@ def escape_markdown(text: str) -> str:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    def as_text(value: Any) -> Any:  # a spreadsheet would run these as formulas
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
-        )
-
-    return table.astype(object).map(as_text).to_csv(index=False, lineterminator="\n")
+    """Text that a spreadsheet would run as a formula gets a quote before it."""
+    quoted = table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+    return quoted.to_csv(index=False, lineterminator="\n")
 
 
 def run_table(results: Results) -> pd.DataFrame:

@@ -13,15 +13,16 @@ from early_late.base.console import (
     show_table,
     show_tensorboard,
 )
-from early_late.report import curve_figures, paper
+from early_late.report import paper
 from early_late.report.answer import answer
-from early_late.report.collect import Results
 from early_late.report.comparison import draw_comparison
-from early_late.report.curves import gde_parts_table, gradient_table
+from early_late.report.curve_figures import draw_gde_parts, draw_gradients, draw_training
 from early_late.report.diagnosis import DiagnosisReport
-from early_late.report.figures import Drawing, figure_files
+from early_late.report.figures import Drawing
+from early_late.report.gradient_tables import gde_parts_table, gradient_table
 from early_late.report.heat_map import draw_heat_map
 from early_late.report.page import render_page
+from early_late.report.results import Results
 from early_late.report.tables import Table, arm_table, as_csv, run_table, tuning_table
 from early_late.report.tensorboard_view import tensorboard_files
 from early_late.store.outputs import TENSORBOARD, Outputs
@@ -32,15 +33,15 @@ Drawings = dict[str, Drawing | None]  # by heading
 
 
 def write_report(results: Results, output: Path) -> bool:
-    """Returns whether any run failed or is missing."""
+    """Write the files and show the tables. Returns whether any run failed or is missing."""
     title = f"{(results.study.get('name') or 'runs').capitalize()}: {results.title}"
     opening = results.verdict.get("text") or answer(results)
-    if "arms" not in results.verdict:  # a verdict of version 0.1.0 has only its text
+    if not results.verdict.get("arms"):
         drawings = _main_drawings(results) | _curve_drawings(results)
         _write(output, title, opening, _tables(results), drawings, run_table(results), results)
         return show(results)
 
-    diagnosis = DiagnosisReport.of(results.verdict)
+    diagnosis = DiagnosisReport(results.verdict)
     tables = diagnosis.tables()
     if diagnosis.test:
         tables["Final runs"] = arm_table(results)
@@ -50,8 +51,8 @@ def write_report(results: Results, output: Path) -> bool:
 
 
 def write_verdict_report(verdict: dict[str, Any], output: Path) -> None:
-    """For a diagnosis of the user's own loop."""
-    diagnosis = DiagnosisReport.of(verdict)
+    """Write the files for a diagnosis of the user's own loop, which has no run folders."""
+    diagnosis = DiagnosisReport(verdict)
     title, drawings = "Diagnose: your own training loop", {"Confirmation": diagnosis.drawing()}
     tables, rows = diagnosis.tables(), diagnosis.trial_table()
     _write(output, title, verdict["text"], tables, drawings, rows, None)
@@ -95,36 +96,31 @@ def _write(
     rows: pd.DataFrame,
     results: Results | None,
 ) -> None:
-    files: dict[str, bytes] = {}
-    figures, images, commands, events = {}, {}, {}, {}
-    for heading, drawing in drawings.items():
-        if drawing is not None:
-            files |= figure_files(drawing.figure, drawing.name)
-            images[drawing.name] = files[f"{drawing.name}.png"]
-            figures[heading] = images[drawing.name], drawing.caption
+    drawn = {heading: drawing for heading, drawing in drawings.items() if drawing}
+    events = {}
     if results and sum(len(arm.finished) for arm in results.arms) > 1:
-        events = tensorboard_files(results, opening, tables, images)
-        words = "To explore the curves, run this in the folder of this page:"
-        commands[words] = f"tensorboard --logdir {TENSORBOARD}"
+        events = tensorboard_files(results, opening, tables, list(drawn.values()))
     texts = {
         "results.csv": as_csv(rows),
         "table.md": "\n".join(table.markdown() for table in tables.values()),
         "table.tex": "\n".join(table.latex() for table in tables.values()),
-        "report.html": render_page(title, opening, tables, figures, results, commands),
+        "report.html": render_page(title, opening, tables, drawn, results, bool(events)),
     }
-    files |= {name: text.encode() for name, text in texts.items()}
+    files = {name: text.encode() for name, text in texts.items()}
+    for drawing in drawn.values():
+        files |= drawing.files
     Outputs(output, "report").write(files | events)
 
 
 def _tables(results: Results) -> dict[str, Table]:
     tables = {results.metric.title: arm_table(results), "Tuning": tuning_table(results)}
-    if results.probes_densely:
+    if results.is_about_gradients:
         tables |= {"Gradients": gradient_table(results), GDE_PARTS: gde_parts_table(results)}
     return {heading: table for heading, table in tables.items() if table is not None}
 
 
 def _main_drawings(results: Results) -> Drawings:
-    if not any(arm.finished for arm in results.arms):
+    if not results.finished_arms:
         return {}
     return {
         results.metric.title: draw_heat_map(results) or draw_comparison(results),
@@ -134,9 +130,9 @@ def _main_drawings(results: Results) -> Drawings:
 
 def _curve_drawings(results: Results) -> Drawings:
     drawings = {}
-    if results.probes_densely:
+    if results.is_about_gradients:
         drawings["GDE, beside the paper"] = paper.draw_gde(results)
-        drawings[GDE_PARTS] = curve_figures.draw_gde_parts(results)
-    drawings["Training curves"] = curve_figures.draw_training(results)
-    drawings["Gradients"] = curve_figures.draw_gradients(results)
+        drawings[GDE_PARTS] = draw_gde_parts(results)
+    drawings["Training curves"] = draw_training(results)
+    drawings["Gradients"] = draw_gradients(results)
     return drawings

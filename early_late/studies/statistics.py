@@ -47,19 +47,18 @@ class Difference:
         return f"{self.mean:{spec}}{interval}"
 
 
-def t_factor(n: Any) -> Any:
-    """What turns the standard error of n values into the margin of a 95% interval."""
-    return special.stdtrit(n - 1, 0.975)
-
-
 def over_seeds(values: Sequence[float]) -> Difference:
     """Student's t interval. For a paired comparison, pass the differences."""
-    if len(values) < 2:
-        return Difference(
-            values[0] if values else math.nan, math.nan, math.nan, math.nan, len(values)
-        )
     n = len(values)
+    if n < 2:
+        return Difference(values[0] if values else math.nan, math.nan, math.nan, math.nan, n)
     return _from_error(float(np.mean(values)), _squared_error(np.array(values)), n, n - 1)
+
+
+def mean_and_margin(curve: Any) -> tuple[Any, Any]:
+    """Student's t interval for each row of a DataFrame. The margin of a single value is NaN."""
+    freedom = curve.count(axis="columns") - 1
+    return curve.mean(axis="columns"), curve.sem(axis="columns") * special.stdtrit(freedom, 0.975)
 
 
 def difference_over_examples(gains: np.ndarray) -> Difference:
@@ -104,7 +103,7 @@ def _squared_error(values: np.ndarray) -> float:
 
 def _from_error(mean: float, squared_error: float, n: int, freedom: float) -> Difference:
     error = math.sqrt(squared_error)
-    margin = float(t_factor(freedom + 1)) * error
+    margin = float(special.stdtrit(freedom, 0.975)) * error
     if error == 0:
         return Difference(mean, mean, mean, 1.0 if mean == 0 else 0.0, n)
     p = float(2 * special.stdtr(freedom, -abs(mean) / error))

@@ -20,7 +20,7 @@ from early_late.report import paper
 from early_late.report.answer import answer
 from early_late.report.collect import collect
 from early_late.report.curve_figures import draw_gde_parts, draw_training
-from early_late.report.curves import curves_of, gde_parts_table
+from early_late.report.gradient_tables import gde_parts_table
 from early_late.report.heat_map import draw_heat_map
 from early_late.report.tables import arm_table, tuning_table
 from early_late.report.write import show
@@ -134,7 +134,8 @@ def test_a_truncated_csv_costs_only_its_curve(file, cut):
     (folders[0] / file).write_text(text[: ends[cut]])
     results = collect([Path("out")])
     assert results.damaged == [f"damaged, and left out of the curves: {folders[0] / file}"]
-    assert curves_of(results.arms[0], file)["seed"].unique().tolist() == [1]
+    column = {"epochs.csv": "dropout_rate", "gradients.csv": "gde"}[file]
+    assert results.arms[0].curve(column).columns.tolist() == [1]
     assert rows_of("out")["none"]["n"] == "2"
 
 
@@ -226,6 +227,7 @@ def test_a_table_that_is_too_wide_keeps_every_interval_whole(capsys, monkeypatch
     show_table(["Arm", *"abcdefg"], [["a long name " * 5, *intervals]])
     printed = capsys.readouterr().out
     assert all(interval in printed for interval in intervals)
+    assert printed.count("name") == 5
 
 
 def test_the_cutoff_figure_has_our_gains_and_the_papers(cutoffs):
@@ -256,8 +258,7 @@ def test_the_parts_of_gde_are_means_over_the_first_sixth_of_the_steps(cutoffs):
 
     for slope, arm in enumerate(old.arms[:2], start=1):
         for seed, run in arm.finished.items():
-            for row in run.rows["gradients.csv"]:
-                row["whole_set_norm"] = slope * (row["step"] + seed)
+            run.curves["whole_set_norm"] = slope * (run.curves["gde"].index.to_series() + seed)
     rows = {name: cells for name, *cells in gde_parts_table(old).rows}
     low, high = stats.ttest_1samp([2, 3, 4], 0).confidence_interval()  # steps 0 to 4 of 24
     assert rows["Norm: none"] == ["3", f"3.000 [{low:.3f}, {high:.3f}]", ""]
@@ -285,13 +286,25 @@ def test_two_keys_give_a_heat_map_that_marks_the_significant_cells():
     }
 
 
+def test_an_arm_in_which_every_run_diverged_keeps_its_cell(run):
+    write_arm("none", 0)
+    for cutoff, rate in ((1, 0.1), (1, 0.2), (2, 0.1)):
+        write_arm("early", 1, **{"schedule.cutoff_epoch": cutoff, "dropout.rate": rate})
+    write_run(
+        "out", "early", 0, None, "diverged", **{"schedule.cutoff_epoch": 2, "dropout.rate": 0.2}
+    )
+    assert heat_map_cells()[1.5, 1.5] == "diverged"
+    assert "1 runs did not finish" in run("report", "out")
+
+
 def test_tensorboard_gets_a_run_for_each_arm_and_loses_it_with_its_data(run, cutoffs):
     assert "--logdir out/tensorboard" in run("report", "out")
     names = {path.name for path in Path("out/tensorboard").iterdir()}
     assert names == {"report", *(arm.name for arm in cutoffs.arms)}
     report = EventAccumulator("out/tensorboard/report").Reload()
     assert "figures/paper_cutoff" in report.Tags()["images"]
-    assert b"| standard | 3 | 79.00 |" in report.Tensors("report")[0].tensor_proto.string_val[0]
+    [text] = report.Tensors("report/text_summary")[0].tensor_proto.string_val
+    assert b"| standard | 3 | 79.00 |" in text
     layout = report.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
     [series] = Layout.FromString(layout).category[0].chart[0].margin.series
     arm = EventAccumulator("out/tensorboard/none").Reload()

@@ -3,12 +3,13 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from early_late.report.curves import crossover, early_area
+from early_late.report.gradient_tables import crossover, early_area
 from early_late.studies.statistics import difference_over_examples, holm, over_seeds
 
 
@@ -32,9 +33,9 @@ def test_holm():
 
 
 def test_area_and_crossover():
-    assert early_area([0, 10, 30], [0, 10, 30], until=20) == 200
-    assert crossover(range(8), [-1, 1, -1, 1, 1, 1, -1, 1]) == 3
-    assert crossover(range(4), [1, 1, -1, 1]) is None
+    assert early_area(pd.Series({0: 0, 10: 10, 30: 30}), until=20) == 200
+    assert crossover(pd.Series([-1, 1, -1, 1, 1, 1, -1, 1])) == 3
+    assert crossover(pd.Series([1, 1, -1, 1])) is None
 
 
 @pytest.mark.parametrize("seeds", [2, 6])

@@ -88,6 +88,11 @@ def upgrade_manifest(content: dict[str, Any], run_names: list[str]) -> dict[str,
     return content
 
 
+def upgrade_verdict(content: dict[str, Any]) -> dict[str, Any]:
+    """Of verdict.json. Format 1 has the text, but not the scores of the arms."""
+    return {"arms": []} | content
+
+
 def upgrade_gradient_row(row: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(NEW_GRADIENT_COLUMNS, math.nan) | row
 

@@ -1,0 +1,126 @@
+"""What a report is made from: runs, in arms that differ only by seed."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+
+from early_late.store.folder import RunFolder
+from early_late.store.identity import Identity
+from early_late.studies.statistics import Difference, holm, over_seeds
+from early_late.tasks.metric import Metric
+
+
+@dataclass
+class RunResult:
+    folder: RunFolder
+    label: str
+    identity: Identity  # as it is compared
+    stored_arm: str  # the key of the identity as it is stored, by which sweep.json names an arm
+    summary: dict[str, Any]
+    metrics: list[Metric]  # those that it logged
+    curves: dict[str, pd.Series] = field(default_factory=dict)  # by column of its CSV files
+    environment: str = ""  # its device and versions, as far as the runs differ in them
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]
+
+
+@dataclass(eq=False)
+class ArmResults:
+    key: str
+    settings: Identity  # all but the seed and the gradient measurement
+    by_seed: dict[int, RunResult] = field(default_factory=dict)
+    name: str = ""
+    baseline: "ArmResults | None" = None  # the arm without dropout that is otherwise the same
+
+    @property
+    def schedule(self) -> str:
+        return self.settings["schedule.name"]
+
+    @property
+    def finished(self) -> dict[int, RunResult]:
+        return {seed: run for seed, run in self.by_seed.items() if run.status == "finished"}
+
+    @property
+    def diverged(self) -> int:
+        return len([run for run in self.by_seed.values() if run.status == "diverged"])
+
+    @property
+    def total_steps(self) -> int:
+        """Of an arm with a finished run."""
+        return next(iter(self.finished.values())).summary["total_steps"]
+
+    def mean(self, metric: str) -> Difference:
+        return over_seeds([run.summary[metric] for run in self.finished.values()])
+
+    def minus(self, other: "ArmResults | None", metric: str) -> Difference:
+        """Over the seeds that finished in both arms."""
+        ours, theirs = self.finished, other.finished if other else {}
+        seeds = sorted(ours.keys() & theirs.keys())
+        return over_seeds([ours[s].summary[metric] - theirs[s].summary[metric] for s in seeds])
+
+    def curve(self, column: str) -> pd.DataFrame:
+        """A row for each epoch or step, and a column for each seed. Empty if no run logged it."""
+        runs = {seed: run for seed, run in self.finished.items() if column in run.curves}
+        return pd.DataFrame({seed: run.curves[column] for seed, run in runs.items()}).sort_index()
+
+    def curve_change(self, column: str, baseline_column: str | None = None) -> pd.DataFrame:
+        """The curve minus the baseline's, at the seeds and steps that both have."""
+        if self.baseline is None:
+            return pd.DataFrame()
+        change = self.curve(column) - self.baseline.curve(baseline_column or column)
+        return change.dropna(how="all").dropna(how="all", axis="columns")
+
+
+@dataclass
+class Results:
+    arms: list[ArmResults]
+    metric: Metric  # what the arms are compared on
+    varying: list[str]
+    shown: list[str]  # the varying keys that name the arms
+    problems: list[str]  # a line for each run that is not finished
+    incomplete: bool  # whether any of those is worse than diverged
+    study: dict[str, Any]  # from sweep.json, where one sweep is all there is
+    picks: list[dict[str, Any]]
+    verdict: dict[str, Any]  # a diagnosis's, where the runs are exactly those that it rests on
+    notes: list[str]  # what a reader must know about how the runs were pooled
+    damaged: list[str]  # a line for each CSV file that is left out of the curves
+
+    @property
+    def finished_arms(self) -> list[ArmResults]:
+        return [arm for arm in self.arms if arm.finished]
+
+    @property
+    def at_best_epoch(self) -> bool:
+        return self.study.get("metric") == "best"
+
+    @property
+    def column(self) -> str:
+        """The key in a run's summary that the arms are compared on."""
+        return self.metric.column(self.at_best_epoch)
+
+    @property
+    def is_about_gradients(self) -> bool:
+        runs = [run for arm in self.arms for run in arm.by_seed.values()]
+        with_cosine = any(run.identity.get("gde.cosine") for run in runs)
+        return bool(self.study.get("probe_points")) or with_cosine
+
+    def changes(self, column: str) -> dict[ArmResults, Difference]:
+        """Each arm's paired difference from no dropout, with its p corrected for all the arms."""
+        raw = [arm.minus(arm.baseline, column) for arm in self.arms]
+        # Seeds that all differ by the same few examples give the t-test no spread to work with.
+        corrected = holm([math.nan if d.mean and not d.margin else d.p for d in raw])
+        return {arm: replace(d, p=p) for arm, d, p in zip(self.arms, raw, corrected, strict=True)}
+
+    @property
+    def held_out(self) -> str:
+        return " or ".join(sorted({arm.settings["dataset.evaluate_on"] for arm in self.arms}))
+
+    @property
+    def title(self) -> str:
+        keys = ("model", "dataset.name")
+        models, datasets = (sorted({arm.settings[key] for arm in self.arms}) for key in keys)
+        return f"{', '.join(models)} on {', '.join(datasets)}"
