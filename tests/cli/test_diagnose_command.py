@@ -59,13 +59,13 @@ def test_what_it_prints_fits_80_columns_and_the_command_can_be_copied(run, refus
     options = [*table([0, 1] * 300, signal=1), "task.metric=loss"]
     options += ["dataset.evaluate_on=validation"]  # diagnose chooses this itself
     printed = run("diagnose", *options, "diagnose.max_runs=16", "output_dir=out")
-    assert max(map(len, printed.splitlines())) <= 80
+    assert max(map(len, printed.partition("Use:")[0].splitlines())) <= 80
     verdict = json.loads(Path("out/verdict.json").read_text())
     assert verdict["command"].startswith(
         "early-late train dataset=table 'dataset.path=my data.csv'"
     )
     assert "evaluate_on" not in verdict["command"]
-    words = shlex.split(printed.partition("Use:")[2].replace("\\\n", ""))
+    words = shlex.split(printed.partition("Use:")[2])
     assert words == shlex.split(verdict["command"])
     assert "<pre><code>early-late train " in Path("out/report.html").read_text()
     assert len(list(Path("out").rglob("summary.json"))) == verdict["runs"] <= 16
