@@ -25,8 +25,8 @@ from early_late.models.small import MLP
 from early_late.studies.arms import Recipe as StudyRecipe
 from early_late.studies.plan import plan_study
 from early_late.training.batches import Loader
+from early_late.training.devices import Ranks
 from early_late.training.evaluation import evaluation_sets
-from early_late.training.ranks import Ranks
 from early_late.training.spec import RunSpec
 
 SCRIPTS = Path(__file__).resolve().parent

@@ -10,10 +10,9 @@ from hypothesis import HealthCheck, settings
 from early_late.base.console import console
 from early_late.cli import main as cli
 from early_late.data import run_data
-from early_late.launch.grouping import group_runs
 from early_late.launch.placing import claim
-from early_late.launch.runner import train_runs
-from early_late.launch.signals import StopRequest
+from early_late.launch.runner import StopRequest, train_runs
+from early_late.launch.speed import group_runs
 
 settings.register_profile(
     "quick",

@@ -11,14 +11,13 @@ from PIL import Image
 from early_late.config import parts
 from early_late.config.compose import Composer
 from early_late.launch.placing import claim, place
-from early_late.launch.runner import train_runs
-from early_late.launch.signals import StopRequest
+from early_late.launch.runner import StopRequest, train_runs
 from early_late.studies.arms import Recipe
 from early_late.studies.plan import plan_study
 from early_late.training import sources
 from early_late.training.batches import Loader
+from early_late.training.devices import Ranks
 from early_late.training.prepare import prepare
-from early_late.training.ranks import Ranks
 from early_late.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]

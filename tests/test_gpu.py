@@ -23,8 +23,7 @@ from helpers import (
 from early_late.base.errors import Stopped
 from early_late.fast.mlp_stack import MLPStack
 from early_late.fast.stacking import accelerated
-from early_late.training.process import process_settings
-from early_late.training.ranks import Ranks
+from early_late.training.devices import Ranks, process_settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LAST_GPU = Ranks(torch.device("cuda", max(0, torch.cuda.device_count() - 1)))

@@ -1,5 +1,6 @@
 """What the user sees. A path, a command or an interval is never broken, so it can be copied."""
 
+import os
 import re
 import shlex
 import shutil
@@ -15,8 +16,15 @@ from rich.table import Table
 
 NARROWEST_NAMES = 14
 
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Work on in silence after `| head` has ended."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 # Paths and column names are the user's text, not markup.
-console = Console(markup=False, highlight=False, emoji=False)
+console = _Console(markup=False, highlight=False, emoji=False)
 
 
 def say(text: str = "", style: str | None = None) -> None:

@@ -1,15 +1,13 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
-import hashlib
-import io
 import json
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 from early_late.base.errors import UserError
 
@@ -62,31 +60,8 @@ def make_folder(path: Path, key: str = "output_dir") -> None:
         raise UserError(f"Cannot write to {path}. Choose another {key}.")
 
 
-def output_path(typed: str | None, default_name: str = "") -> Path:
-    return Path(typed).expanduser().absolute() if typed else Path.cwd() / "outputs" / default_name
-
-
-def hash_of_texts(paths: Iterable[Path]) -> str:
-    """Reading as text evens out line ends between machines."""
-    texts = [path.read_text(encoding="latin-1") for path in paths]
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
-
-
-class _ForgivingPipe(io.FileIO):
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            return len(data)
-
-
-def outlasting_its_reader(stream: TextIO) -> TextIO:
-    """The same stream, except that printing after `| head` has ended no longer stops the work."""
-    if stream is None or stream.isatty():
-        return stream
-    raw = _ForgivingPipe(stream.fileno(), "w", closefd=False)
-    buffer = io.BufferedWriter(raw)
-    return io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
+def output_path(given: str | None, default_name: str = "") -> Path:
+    return Path(given).expanduser().absolute() if given else Path.cwd() / "outputs" / default_name
 
 
 def import_from_working_folder() -> None:

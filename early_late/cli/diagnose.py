@@ -14,9 +14,8 @@ from early_late.launch.estimate import describe_cost
 from early_late.models.trial import HEAD_ONLY
 from early_late.studies import no_verdict
 from early_late.studies.arms import Arm, Recipe, Settings
-from early_late.studies.choosing import Study, require_done
+from early_late.studies.choosing import Study, StudyFolder, require_done
 from early_late.studies.diagnosis import Diagnosis
-from early_late.studies.folder import StudyFolder
 from early_late.studies.sentences import Wording
 from early_late.studies.trials import Request, Setting, Trials
 from early_late.studies.verdict import conclude, tested

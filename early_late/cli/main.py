@@ -17,7 +17,6 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
 from early_late.base.errors import Stopped, UserError
-from early_late.base.files import outlasting_its_reader
 from early_late.cli.help import PAGES, help_for
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, quote_text
@@ -31,7 +30,6 @@ def main() -> NoReturn:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     gc.set_threshold(100_000)  # importing torch sets off a great many needless collections
-    sys.stdout, sys.stderr = outlasting_its_reader(sys.stdout), outlasting_its_reader(sys.stderr)
     code = run(sys.argv[1:])
     gc.freeze()  # skips the slow collection at exit
     sys.exit(code)

@@ -17,7 +17,7 @@ from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import choose_launcher
 from early_late.launch.placing import place, refuse_unnamed_reuse
 from early_late.launch.supervisor import train_all
-from early_late.store.naming import folder_name
+from early_late.store.identity import folder_name
 from early_late.training.prepare import prepare
 from early_late.training.prepare_parts import ScheduleOptions
 

@@ -89,7 +89,7 @@ def _last_hidden_layer(
     hidden.register_forward_hook(lambda _, inputs, output: seen.append(output.relu()))
     activations, labels = [], []
     for inputs, targets in loader.plain(
-        held_out, loader.chunks(np.arange(len(held_out)), loader.run.piece_size)
+        held_out, loader.chunks(np.arange(len(held_out)), loader.run.micro_batch_size)
     ):
         logits, units = tensor_of(call(model, send(inputs, torch.device("cpu")))), seen.pop()
         fits = (

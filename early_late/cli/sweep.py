@@ -8,8 +8,7 @@ from early_late.config.schema import CommandConfig
 from early_late.launch.estimate import show_dry_run
 from early_late.store.identity import arm_key
 from early_late.studies.arms import Arm, Recipe
-from early_late.studies.choosing import Study
-from early_late.studies.folder import StudyFolder
+from early_late.studies.choosing import Study, StudyFolder
 from early_late.studies.plan import plan_study
 from early_late.studies.trials import SEED_GAP
 

@@ -11,11 +11,10 @@ from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim, place, refuse_unnamed_reuse
-from early_late.launch.runner import train_runs
-from early_late.launch.signals import StopRequest
+from early_late.launch.runner import StopRequest, train_runs
 from early_late.store.folder import RunFolder
+from early_late.training.devices import Ranks, join_ranks
 from early_late.training.prepare import prepare
-from early_late.training.ranks import Ranks, join_ranks
 from early_late.training.screen import epoch_line, show_metrics
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
@@ -66,7 +65,7 @@ def _show_result(run: RunSpec) -> int:
 
 
 def _check_shares(run: RunSpec, ranks: Ranks) -> None:
-    smallest = min(run.piece_size, len(run.data.held_out))
+    smallest = min(run.micro_batch_size, len(run.data.held_out))
     if smallest < ranks.size:
         raise UserError(
             f"{ranks.size} processes cannot share {smallest} examples. batch_size is the global "

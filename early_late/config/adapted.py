@@ -34,7 +34,10 @@ def _for_mlp_on_table(choices: DictConfig) -> dict[str, Any]:
 
 
 def table_weight_decay(rows: int, classes: int) -> float:
-    """Less with more rows, and with more classes, which need larger outputs to tell apart."""
+    """Less with more rows, and with more classes, which need larger outputs to tell apart.
+
+    The values were chosen on validation rows of four UCI tables, and on synthetic ones.
+    """
     for_a_small_table = 10 / classes if classes else 2
     return float(f"{max(0.05, for_a_small_table * min(1, 3000 / rows)):.2g}")
 

@@ -138,7 +138,7 @@ class AugmentConfig:
 
 @dataclass
 class ProbeConfig:
-    """The gradient measurements. training/probe_size.py fills in the null sizes."""
+    """The gradient measurements. training/probe.py fills in the null sizes."""
 
     enabled: bool | None = setting(
         None, "Measure gradients. Null: in `train`, and a sweep's first seed."

@@ -8,8 +8,7 @@ import torch
 
 from early_late.base.errors import UserError, as_user_error
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.copies import copies_among
-from early_late.data.holding_out import check_group_key, source_from, with_copies
+from early_late.data.holding_out import check_group_key, copies_among, source_from, with_copies
 from early_late.data.splits import Source, TensorSplit
 from early_late.data.targets import (
     PADDING,

@@ -18,8 +18,7 @@ from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
 from early_late.data import user_items
-from early_late.data.copies import copies_among, keys_of
-from early_late.data.holding_out import source_from, with_copies
+from early_late.data.holding_out import copies_among, keys_of, source_from, with_copies
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task

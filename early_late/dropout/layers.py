@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import wrap_torch_function
 
-LEVELS = 1 << 16
+LEVELS = 1 << 16  # a rate is rounded up to a multiple of 1 / LEVELS, and the scale follows it
 
 
 def random_levels(shape: tuple[int, ...], device: torch.device) -> Tensor:

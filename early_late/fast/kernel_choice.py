@@ -23,8 +23,7 @@ from early_late.models.setup import model_of
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.tasks.task import tensor_of
 from early_late.training.batches import Loader
-from early_late.training.process import using_threads
-from early_late.training.wrappers import for_prediction
+from early_late.training.devices import for_prediction, using_threads
 
 # A step's work is judged by the tensors that it keeps for its backward pass, counted in values.
 VALUES_PER_THREAD = 2_000_000  # with less to do, another thread only waits
@@ -68,10 +67,10 @@ def tuned(model: nn.Module, loader: Loader) -> Iterator[None]:
 
 def tuning_of(loader: Loader) -> Tuning:
     run = loader.run
-    untuned = Tuning((), None, run.piece_size)
+    untuned = Tuning((), None, run.micro_batch_size)
     if loader.ranks.device.type != "cpu":
         return untuned
-    key = digest([without(run.identity, *TREATMENT, "seed", "gde."), run.piece_size])
+    key = digest([without(run.identity, *TREATMENT, "seed", "gde."), run.micro_batch_size])
     if key not in _tunings:
         try:
             _tunings[key] = _Trial(loader).choose()
@@ -168,20 +167,20 @@ class _Trial:
             for site in sites:
                 site.set_rate(0.0)
 
-    def _evaluation_size(self, values_per_piece: int) -> int:
-        """Several of training's pieces at once, unless a prediction depends on its batch."""
-        piece_size = self.run.piece_size
-        pieces = VALUES_PER_EVALUATION // max(1, values_per_piece)
-        pieces = min(pieces, MAX_EVALUATION_SIZE // piece_size)
+    def _evaluation_size(self, values_per_batch: int) -> int:
+        """Several of training's micro-batches at once, unless a prediction depends on its batch."""
+        micro_batch_size = self.run.micro_batch_size
+        parts = VALUES_PER_EVALUATION // max(1, values_per_batch)
+        parts = min(parts, MAX_EVALUATION_SIZE // micro_batch_size)
         # In a user's Dataset, padding and random transforms depend on the batch too.
-        if pieces < 2 or len(self.targets) < 4 or self.run.config.dataset._target_:
-            return piece_size
+        if parts < 2 or len(self.targets) < 4 or self.run.config.dataset._target_:
+            return micro_batch_size
         try:
             few, more = (self._first_outputs(count, training=False) for count in (2, 4))
         except Exception as error:  # a model with a fixed batch size
             self.notes.append(f"Evaluates in training's batches, since others raised {error!r}")
-            return piece_size
-        return pieces * piece_size if is_close(more[:2], few, 1e-4) else piece_size
+            return micro_batch_size
+        return parts * micro_batch_size if is_close(more[:2], few, 1e-4) else micro_batch_size
 
     @torch.no_grad()
     def _first_outputs(self, count: int, training: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Quicker ways to compute on a CPU what torch computes. tuning.py decides which a model gets."""
+"""Quicker ways to compute on a CPU what torch computes. kernel_choice.py picks among them."""
 
 import math
 from collections.abc import Iterator

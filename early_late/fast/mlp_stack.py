@@ -70,7 +70,7 @@ class MLPStack:
         augment = self.run.config.augment
         if not (augment.mixup or augment.cutmix):  # then examples do not interact
             for member in members:
-                member.probe.chunk_size = max(self.run.piece_size, PROBE_SIZE)
+                member.probe.chunk_size = max(self.run.micro_batch_size, PROBE_SIZE)
 
     def train_step(self, batch: Batch) -> None:
         [(inputs, targets)] = cast("Iterable[tuple[Tensor, Tensor]]", batch)

@@ -22,10 +22,10 @@ from early_late.fast.kernel_choice import is_close, tuned, tuning_of
 from early_late.fast.kernels import has_idle_avx512
 from early_late.fast.mlp_stack import MLPStack, evaluation_sizes
 from early_late.models.small import MLP
-from early_late.store.code_hash import code_hash
+from early_late.store.code import code_hash
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
-from early_late.training.process import using_threads
+from early_late.training.devices import using_threads
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 
@@ -38,11 +38,10 @@ TRIAL_BATCHES = 3
 
 STANDS_IN_FOR = (
     *("training/trainer.py", "training/evaluation.py", "training/optimizer.py"),
-    *("training/parameter_groups.py", "models/setup.py"),
-    *("models/small.py", "dropout/layers.py", "tasks/classification.py"),
+    *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "41242784b6"
+CHECKED_AGAINST = "c6d21921ce"
 
 _trials: dict[str, bool] = {}  # their outcomes, which hold for every seed and schedule
 _refusals: list[str] = []  # the errors that ended a trial
@@ -170,7 +169,8 @@ def _members_round_alike(loader: Loader, library: str, count: int) -> bool:
     """Whether `count` members get the same bits as a stack of one.
 
     CPU libraries choose their kernels by shape and alignment, and for some odd shapes that changes
-    the rounding. They never look at the values, so a trial on enough examples settles it.
+    the rounding; multiples of 16 mostly pass. They never look at the values, so a trial on enough
+    examples settles it.
     """
     alone, together = (
         MLPStack([_trial_trainer(loader) for _ in range(members)], library)

@@ -26,13 +26,11 @@ from early_late.store.identity import (
 from early_late.store.migrations.records import upgrade_config
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore_model
+from early_late.training.devices import Ranks, for_prediction, pick_device, process_settings
 from early_late.training.evaluation import evaluate
 from early_late.training.history import Evaluation, metrics_of
 from early_late.training.prepare import prepare
-from early_late.training.process import process_settings
-from early_late.training.ranks import Ranks, pick_device
 from early_late.training.spec import RunSpec
-from early_late.training.wrappers import for_prediction
 
 
 def finished_run(path: Path, overrides: list[str]) -> tuple[Config, dict[str, Any]]:

@@ -17,7 +17,7 @@ from early_late.data.splits import send
 from early_late.dropout.sites import find_sites, mark_included_rates
 from early_late.finished.reopen import finished_run, reopen
 from early_late.models.build import build_model, call
-from early_late.models.state import sample_outputs
+from early_late.models.weights import sample_outputs
 from early_late.tasks.task import tensor_of
 from early_late.training.checkpoint import restore_model
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from early_late.dropout.named_schedule import WITH_CUTOFF
-from early_late.dropout.scheduler import DropoutScheduler
+from early_late.dropout.scheduler import WITH_CUTOFF, DropoutScheduler
 from early_late.dropout.schedules import shortest_cutoff
 from early_late.integrations.measuring import Measurements
 

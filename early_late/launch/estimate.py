@@ -7,14 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from early_late.base.console import duration, say, say_unwrapped, short
-from early_late.launch.grouping import group_runs
 from early_late.launch.launcher import Launcher
-from early_late.launch.speed import speed_ups
+from early_late.launch.speed import group_runs, speed_ups
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
-from early_late.training.probe_size import passes_of_training, reference_examples
-from early_late.training.process import process_settings
-from early_late.training.ranks import Ranks, pick_device
+from early_late.training.devices import Ranks, pick_device, process_settings
+from early_late.training.probe import passes_of_training, reference_examples
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from early_late.base.errors import UserError
 from early_late.config.compose import check_sweeper
 from early_late.launch.callbacks import Callbacks, callbacks_of
-from early_late.training.ranks import pick_device, started_by_torchrun
+from early_late.training.devices import pick_device, started_by_torchrun
 
 MAX_REQUEUES = 100
 MAX_WORKERS = 1000

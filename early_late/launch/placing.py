@@ -15,11 +15,13 @@ from early_late.store.identity import (
     CODE,
     DATA_LAYOUT,
     START,
+    EarlierFolders,
     Identity,
     digest,
+    folder_name,
+    spelled,
     varying_keys,
 )
-from early_late.store.naming import EarlierFolders, folder_name, spelled
 from early_late.training.spec import RunSpec
 
 ALWAYS_SHOWN = {"dropout.rate": "p", "schedule.cutoff_epoch": "cut"}

@@ -1,23 +1,22 @@
 """Carry runs to their end: lock their folders, pick up their checkpoints, log, and save."""
 
+import signal
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 from early_late.base.errors import Stopped, UserError, first_line
-from early_late.launch.signals import StopRequest
 from early_late.launch.speed import speed_ups
 from early_late.models.trial import start_of
 from early_late.store.folder import locked
 from early_late.store.identity import START, changed_keys, differences
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore
+from early_late.training.devices import Ranks, process_settings
 from early_late.training.log import RunLog
-from early_late.training.process import process_settings
-from early_late.training.ranks import Ranks
 from early_late.training.sources import hashes_of
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer, train
@@ -25,6 +24,30 @@ from early_late.training.trainer import Trainer, train
 SAVE_BUDGET = 0.01  # the share of the time that checkpoints at the end of epochs may take
 Checkpoint = dict[str, Any]  # empty for a new run
 ShowProgress = Callable[[Trainer], None]  # called at every step
+
+
+class StopRequest:
+    """Turns Ctrl-C and SIGTERM into a request that the work answers at its next safe point."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self.previous: dict[int, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self.signal_number != 0
+
+    def __enter__(self) -> Self:
+        # Slurm jobs get SIGUSR2 shortly before their time is up.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+            self.previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal_number = self.signal_number or number
 
 
 def train_runs(

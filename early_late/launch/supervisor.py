@@ -18,13 +18,12 @@ import yaml
 from early_late.base.console import console, progress_bar, say, short
 from early_late.base.errors import Stopped, UserError
 from early_late.base.files import make_folder, write_text
-from early_late.launch import slurm
 from early_late.launch.callbacks import report_failed_callbacks
-from early_late.launch.grouping import group_runs
 from early_late.launch.jobs import Job, JobFiles, Status
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim
-from early_late.launch.signals import StopRequest
+from early_late.launch.runner import StopRequest
+from early_late.launch.speed import group_runs
 from early_late.training.spec import RunSpec
 
 SAVE_SECONDS = 60  # how long workers get to save after a signal
@@ -122,9 +121,7 @@ class _Supervisor:
                     # Ask Slurm itself: submitit gives up at the first job that fails, and on a
                     # cluster without accounting it never notices one that was killed.
                     self._wait(batch, lambda: process.poll() is None and not self._slurm_ids(), 0.5)
-                    self._wait(
-                        batch, lambda: slurm.any_queued(self._slurm_ids()), SLURM_POLL_SECONDS
-                    )
+                    self._wait(batch, lambda: _any_queued(self._slurm_ids()), SLURM_POLL_SECONDS)
                 else:
                     self._wait(batch, lambda: process.poll() is None, 0.1)
                     self._wait(batch, self._any_training, 0.5)  # workers may outlive the launcher
@@ -132,7 +129,7 @@ class _Supervisor:
                 self._end_processes(process)
         if self.stop:
             if self.launcher.kind == "Slurm":
-                slurm.cancel(self._slurm_ids())
+                _cancel(self._slurm_ids())
             else:
                 shutil.rmtree(self.folder, ignore_errors=True)
             raise Stopped(self.stop.signal_number)
@@ -213,3 +210,18 @@ class _Supervisor:
             explained = keep_reason and folder.summary()["status"] == "failed"
             if not (explained or folder.is_final() or folder.is_busy()):
                 folder.mark_failed(reason)
+
+
+def _any_queued(ids: list[str]) -> bool:
+    if not ids:
+        return False
+    command = ["squeue", "--noheader", f"--jobs={','.join(ids)}"]
+    answer = subprocess.run(command, capture_output=True, text=True)
+    if answer.returncode:  # a busy controller is no reason to give up on the jobs
+        return "Invalid job id" not in answer.stderr
+    return bool(answer.stdout.strip())
+
+
+def _cancel(ids: list[str]) -> None:
+    if ids:
+        subprocess.run(["scancel", *ids], capture_output=True)

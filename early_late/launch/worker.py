@@ -41,9 +41,8 @@ def run_job(config: DictConfig) -> None:
     # Imported here, because the process that runs the launcher needs no torch.
     from early_late.base.randomness import seeded
     from early_late.launch.callbacks import run_as_job
-    from early_late.launch.runner import train_runs
-    from early_late.launch.signals import StopRequest
-    from early_late.training.ranks import Ranks, pick_device
+    from early_late.launch.runner import StopRequest, train_runs
+    from early_late.training.devices import Ranks, pick_device
 
     import_from_working_folder()  # the job may hold the user's schedule or callbacks
     with seeded(0):  # as parts.find_target imports the user's files

@@ -1,9 +1,11 @@
 """From a model's config to a module that fits the dataset."""
 
 import inspect
+import os
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,9 +13,10 @@ from torch import nn
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import Stream, derive, seeded
 from early_late.config.parts import bind, find_target
-from early_late.models.limits import size_limit
 
 RESERVED = ("_target_", "label", "checkpoint")  # the other keys are the target's arguments
+MAX_TENSORS = 50_000
+BYTES_PER_TRAINED_VALUE = 16  # the weight, its gradient and Adam's two moments
 
 
 def label_of(config: dict[str, Any]) -> str:
@@ -59,3 +62,33 @@ def _check_types(target: Callable[..., Any], options: dict[str, Any]) -> None:
         if type(options[key]) not in [typing.get_origin(kind) or kind for kind in allowed]:
             name = getattr(hint, "__name__", hint)
             raise UserError(f"model.{key} must be of type {name}, not {options[key]!r}.")
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@contextmanager
+def size_limit() -> Iterator[None]:
+    """A layer registers a parameter before it fills it, so the refusal costs no memory."""
+    tensors = values = 0
+    max_values = memory_bytes() // BYTES_PER_TRAINED_VALUE
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal tensors, values
+        tensors += 1
+        if not (nn.parameter.is_lazy(parameter) or parameter.is_meta):
+            values += parameter.numel()
+        if tensors > MAX_TENSORS:
+            raise ValueError(f"it has over {MAX_TENSORS:,} parameter tensors. Use fewer layers.")
+        if values > max_values:
+            raise ValueError(
+                f"it has over {max_values / 1e9:.1f} billion parameters, too many to train in this "
+                "machine's memory. Use a smaller model or dataset.image_size."
+            )
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(count)
+    try:
+        yield
+    finally:
+        hook.remove()

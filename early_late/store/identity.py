@@ -1,12 +1,15 @@
-"""What decides a run's result, as a flat dictionary, a hash and a readable name."""
+"""What decides a run's result, as a flat dictionary; comparing two, and naming their folders."""
 
 import hashlib
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from early_late.base.console import short
 from early_late.base.errors import UserError, listed
 from early_late.config.schema import PARTS, Config, flatten
 from early_late.config.settings import walk
@@ -129,3 +132,35 @@ def refuse_unless_same(path: Path, old: Identity, new: Identity, ignore_code_cha
         f"{path} differs from this command in {differences(old, new)}.\n"
         "Choose another output_dir, or leave it out to get a new folder."
     )
+
+
+class EarlierFolders:
+    """Finds a folder under another hash, as when it began on another machine or with other code."""
+
+    def __init__(self, identities: dict[Path, Identity]) -> None:
+        """Of two that match, the first is taken."""
+        self.by_settings: dict[str, dict[Path, Identity]] = defaultdict(dict)
+        for path, identity in identities.items():
+            self.by_settings[settings_key(identity)][path] = identity
+
+    def find(self, identity: Identity, ignore_code_changes: bool) -> tuple[Path | None, list[str]]:
+        """The folder that matches. Without one, a note on any that has the same settings."""
+        alike = self.by_settings[settings_key(identity)]
+        for path, there in alike.items():
+            if matches(there, identity, ignore_code_changes):
+                return path, []
+        for path, there in alike.items():
+            note = f"Starting anew, since {short(path)} differs in {differences(there, identity)}."
+            if matches(there, identity, ignore_code_changes=True):
+                note += " To carry that on instead, add ignore_code_changes=true."
+            return None, [note]
+        return None, []
+
+
+def folder_name(*words: Any) -> str:
+    """Safe on any file system, whatever the user's text holds."""
+    return "-".join(re.sub(r"[^\w.=]+", "_", spelled(word))[:32].strip("._") for word in words)
+
+
+def spelled(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

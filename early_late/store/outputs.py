@@ -7,7 +7,7 @@ from pathlib import Path
 
 from early_late.base.errors import UserError
 from early_late.base.files import make_folder, replacing
-from early_late.store.naming import folder_name
+from early_late.store.identity import folder_name
 
 TENSORBOARD = "tensorboard"  # the folder, in a report's
 FIGURES = ("curves", "gradients", "gde_parts", "paper_cutoff", "paper_gde")  # beside the main one

@@ -1,14 +1,94 @@
-"""Choose on validation data, then confirm once on other seeds."""
+"""A study's folder and runs: choose on validation data, then confirm once on other seeds."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from early_late.base.errors import UserError
-from early_late.launch.placing import place
-from early_late.studies.arms import Arm
-from early_late.studies.folder import StudyFolder
+from early_late.base.files import output_path
+from early_late.config.schema import flatten
+from early_late.launch.placing import place, refuse_unnamed_reuse
+from early_late.store.identity import (
+    EarlierFolders,
+    Identity,
+    digest,
+    folder_name,
+    refuse_unless_same,
+    without,
+)
+from early_late.store.manifest import Manifest, read_manifest
+from early_late.store.migrations.records import upgrade_identity
+from early_late.store.outputs import Outputs, report_files
+from early_late.studies.arms import Arm, Recipe
 from early_late.training.spec import RunSpec
+
+# A command that differs in anything else of its study may share the folder, and the finished runs.
+QUESTION = ("name", "key", "schedules", "references", "tune_key", "scale_lr")
+
+
+@dataclass
+class StudyFolder:
+    """The folder of a sweep or a diagnosis."""
+
+    path: Path
+    identity: Identity
+    study: dict[str, Any]  # as sweep.json records it
+    ignores_code_changes: bool
+    notes: list[str]  # on why an earlier folder is not used
+
+    @classmethod
+    def of(cls, recipe: Recipe, study: dict[str, Any]) -> "StudyFolder":
+        config, tree = recipe.config, recipe.config.as_tree()
+        question = {key: study[key] for key in QUESTION if key in study}
+        if study.get("second_key"):  # left out otherwise, so that older folders keep their identity
+            question["second_key"] = study["second_key"]
+        asked = flatten(
+            {"schedule": tree["schedule"], "dropout": tree["dropout"], "study": question}
+        )
+        identity = without(recipe.base.identity, "gde.") | asked
+        del identity["schedule.name"]
+        name = folder_name(study["name"], recipe.base.label, config.dataset.name)
+        path = output_path(config.output_dir, f"{name}-{digest(identity)}")
+        notes: list[str] = []
+        if not config.output_dir:
+            studies = _studies_in(path.parent.glob(f"{name}-*"), identity)
+            earlier, notes = studies.find(identity, config.ignore_code_changes)
+            path = earlier or path
+            refuse_unnamed_reuse(recipe.base, path)
+        folder = cls(path, identity, study, config.ignore_code_changes, notes)
+        folder.check()
+        return folder
+
+    def check(self) -> None:
+        if manifest := read_manifest(self.path):
+            there = upgrade_identity(manifest.identity, {}, self.identity)
+            refuse_unless_same(self.path, there, self.identity, self.ignores_code_changes)
+        if (self.path / "identity.json").exists():
+            raise UserError(f"{self.path} holds other results: a run. Choose another output_dir.")
+        Outputs(self.path, "report").check(report_files(self.study["name"]))
+        if self.study["name"] == "diagnose":
+            Outputs(self.path, "diagnose").check(["verdict.json"])
+
+    def claim(self) -> None:
+        """Call this with the folder's lock held."""
+        self.check()
+        if not (self.path / "sweep.json").exists():
+            self.record([], [])
+
+    def record(self, runs: list[RunSpec], picks: list[dict]) -> None:
+        """Name the study's final runs. A report or a verdict on other runs is removed first."""
+        names = [run.folder.path.name for run in runs]
+        before = read_manifest(self.path) or Manifest()
+        if (before.study, before.runs) != (self.study, names):
+            Outputs(self.path, "report").remove()
+            Outputs(self.path, "diagnose").remove()
+        earlier = sorted({*before.earlier_runs, *before.runs} - set(names))
+        identity = before.identity or self.identity
+        manifest = Manifest(self.study, picks, names, earlier, identity, self.ignores_code_changes)
+        manifest.write(self.path)
 
 
 @dataclass
@@ -63,3 +143,13 @@ def require_done(runs: list[RunSpec]) -> None:
             f"{len(failed)} runs failed, such as: {folder.summary().get('error', 'unknown')}\n"
             f"See {folder.log}. The same command retries them."
         )
+
+
+def _studies_in(folders: Iterable[Path], today: Identity) -> EarlierFolders:
+    """Those with the most runs are preferred."""
+    identities = {}
+    for path in sorted(folders, key=lambda path: -len(list(path.glob("*/*/checkpoint.pt")))):
+        with suppress(UserError):  # a damaged folder, or a newer release's
+            if manifest := read_manifest(path):
+                identities[path] = upgrade_identity(manifest.identity, {}, today)
+    return EarlierFolders(identities)

@@ -20,7 +20,7 @@ class Task(ABC):
     def loss(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Any]:
         """The training loss of a batch, as its sum and the count that would make that a mean.
 
-        Sums and counts add up rightly over the pieces of a batch, over ranks and in the probe.
+        Sums and counts add up rightly over micro-batches, over ranks and in the probe.
         """
 
     @abstractmethod

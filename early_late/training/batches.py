@@ -12,10 +12,10 @@ from early_late.base.randomness import Stream, derive, generator
 from early_late.config.schema import AugmentConfig
 from early_late.data.run_data import Data
 from early_late.data.splits import Batches, Inputs, Request, Split
-from early_late.training.ranks import Ranks
+from early_late.training.devices import Ranks
 from early_late.training.spec import RunSpec
 
-# The examples of one update, as `accumulation_steps` pieces of (inputs, targets).
+# The examples of one update, as `accumulation_steps` micro-batches of (inputs, targets).
 Batch = Iterable[tuple[Inputs, Tensor]]
 
 
@@ -25,13 +25,13 @@ class Loader:
     data: Data
     ranks: Ranks
     check_stop: Callable[[], None] = lambda: None  # raises Stopped after a signal
-    evaluation_size: int | None = None  # examples in one pass of an evaluation; None: a piece
+    evaluation_size: int | None = None  # examples in one pass of an evaluation, if set
 
     def training_batches(self, start: int) -> Generator[Batch, None, None]:
         """Every batch from step `start` on. Each must be used up before the next is taken."""
-        with closing(self._load(self.data.train, self._training_requests(start))) as pieces:
+        with closing(self._load(self.data.train, self._training_requests(start))) as parts:
             for _ in range(start, self.run.total_steps):
-                yield islice(pieces, self.run.config.accumulation_steps)
+                yield islice(parts, self.run.config.accumulation_steps)
 
     def plain(self, split: Split, chunks: list[np.ndarray]) -> Batches:
         """These examples, without augmentation."""
@@ -46,7 +46,7 @@ class Loader:
         )
         return self._interruptible(self._load(self.data.train, requests))
 
-    def pieces(self, batch: np.ndarray) -> list[np.ndarray]:
+    def micro_batches(self, batch: np.ndarray) -> list[np.ndarray]:
         count = self.run.config.accumulation_steps
         return [batch] if count == 1 else np.array_split(batch, count)
 
@@ -63,8 +63,8 @@ class Loader:
                 rng = generator(run.config.seed, Stream.ORDER, epoch)
                 order = rng.permutation(len(self.data.train))
             batch = order[index * size : (index + 1) * size]
-            for number, piece in enumerate(self.pieces(batch)):
-                yield self._augmented_request(piece, Stream.AUGMENT, step, number)
+            for number, micro_batch in enumerate(self.micro_batches(batch)):
+                yield self._augmented_request(micro_batch, Stream.AUGMENT, step, number)
 
     def _augmented_request(self, indices: np.ndarray, stream: Stream, *position: int) -> Request:
         config, share = self.run.config, self.ranks.share(indices)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from early_late.base.errors import UserError
 from early_late.base.files import replacing
 from early_late.data.splits import Inputs
-from early_late.models.state import copied, load_state, sample_outputs, state_of
+from early_late.models.weights import copied, load_state, sample_outputs, state_of
 from early_late.store.folder import FINAL, FORMAT_VERSION, check_version
 from early_late.store.migrations.records import upgrade_checkpoint
 from early_late.training.trainer import Trainer

@@ -25,7 +25,7 @@ def evaluate(
     with nothing_dropped(model):  # F.dropout(x, self.rate) ignores eval mode
         for name in splits:
             split, indices = sets[name]
-            chunks = loader.chunks(indices, loader.evaluation_size or run.piece_size)
+            chunks = loader.chunks(indices, loader.evaluation_size or run.micro_batch_size)
             scores = [run.task.scores(model(x), y) for x, y in loader.plain(split, chunks)]
             evaluation[name] = joined(scores, chunks, loader)
     model.train()

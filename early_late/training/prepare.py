@@ -11,16 +11,15 @@ from early_late.config.adapted import inputs_of_weights, is_pretrained
 from early_late.config.schema import Config
 from early_late.config.settings import walk
 from early_late.data.run_data import Data, EarlierSplit, data_of
-from early_late.models.build import label_of
-from early_late.models.checks import check_fit
-from early_late.models.limits import memory_bytes
+from early_late.models.build import label_of, memory_bytes
 from early_late.models.setup import model_of
-from early_late.models.trial import start_of, try_model
-from early_late.store.folder import FORMAT_VERSION, RunFolder
+from early_late.models.trial import check_fit, start_of, try_model
+from early_late.store.folder import RunFolder
 from early_late.store.identity import START
+from early_late.store.migrations.data import earlier_reading
 from early_late.training import prepare_parts
-from early_late.training.probe_size import describe_probe, fill_in_probe
-from early_late.training.ranks import has_fast_bf16, process_count
+from early_late.training.devices import has_fast_bf16, process_count
+from early_late.training.probe import describe_probe, fill_in_probe
 from early_late.training.sources import (
     LOCAL_WEIGHTS_KEY,
     hashes_of,
@@ -68,7 +67,7 @@ def prepare(
     _check_augmentation(config, data)
     batch_size, batch_notes = _batch_size(config, data)
     config.batch_size = batch_size
-    config.accumulation_steps = _pieces(config, data, batch_size)
+    config.accumulation_steps = _micro_batches(config, data, batch_size)
     steps_per_epoch = len(data.train) // batch_size  # the last short batch is dropped
     epochs = config.epochs = _epochs(config, data, steps_per_epoch)
     if config.eval_every is None:
@@ -130,11 +129,7 @@ def _make_paths_absolute(config: Config) -> None:
 def _earlier_split(config: Config, folder: RunFolder) -> EarlierSplit | None:
     if folder.split.exists():
         return EarlierSplit(folder.split)
-    if folder.description().get("format_version", FORMAT_VERSION) == FORMAT_VERSION:
-        return None
-    from early_late.store.migrations import first_release_data  # it needs pandas, a slow import
-
-    return first_release_data.earlier_split(config.dataset, folder.description())
+    return earlier_reading(config.dataset, folder.description())
 
 
 def _automatic_precision(config: Config, gpu_on_cluster: bool | None) -> str:
@@ -175,20 +170,20 @@ def _batch_size(config: Config, data: Data) -> tuple[int, list[str]]:
     return config.batch_size or min(largest, max(16, examples // 8), examples), []
 
 
-def _pieces(config: Config, data: Data, batch_size: int) -> int:
-    pieces = config.accumulation_steps
+def _micro_batches(config: Config, data: Data, batch_size: int) -> int:
+    parts = config.accumulation_steps
     if config.max_piece_size:
-        pieces = math.ceil(batch_size / (config.max_piece_size * process_count()))
-    if pieces > batch_size:
+        parts = math.ceil(batch_size / (config.max_piece_size * process_count()))
+    if parts > batch_size:
         raise UserError(f"accumulation_steps must be at most the batch size, {batch_size}.")
-    at_once = batch_size // pieces // process_count()
+    at_once = batch_size // parts // process_count()
     needed = 4 * at_once * math.prod(data.train.shape)
     if needed > memory_bytes():
         raise UserError(
             f"The inputs of one batch take {needed / 1e9:,.0f} GB, more than this machine has. "
             "Lower dataset.image_size or batch_size, or raise accumulation_steps."
         )
-    return pieces
+    return parts
 
 
 def _epochs(config: Config, data: Data, steps_per_epoch: int) -> int:
@@ -218,11 +213,13 @@ def _describe(config: Config, data: Data, steps_per_epoch: int) -> str:
     goal = (
         f"{len(data.train.classes):,} classes" if data.train.classes else f"for {data.source.task}"
     )
-    pieces = f", in {config.accumulation_steps} pieces" if config.accumulation_steps > 1 else ""
+    parts = (
+        f", in {config.accumulation_steps} micro-batches" if config.accumulation_steps > 1 else ""
+    )
     return (
         f"{config.dataset.name}: {len(data.train):,} training and {len(data.held_out):,} "
         f"{config.dataset.evaluate_on} examples, {goal}.\n"
-        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {config.batch_size}{pieces}."
+        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {config.batch_size}{parts}."
     )
 
 

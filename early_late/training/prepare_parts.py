@@ -190,7 +190,7 @@ def fill_in_optimizer(config: Config, model: nn.Module, data: Data) -> None:
 
 
 def _finetuning_lr(config: Config, model: nn.Module) -> float:
-    """Values in common use. BatchNorm makes a network put up with larger steps."""
+    """Values in common use, which docs/results.md compares. BatchNorm allows larger steps."""
     if config.optimizer.name == "sgd":
         return 0.003 if config.optimizer.momentum else 0.03
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):

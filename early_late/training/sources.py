@@ -12,9 +12,8 @@ from early_late.base.errors import UserError
 from early_late.config.parts import IMPORTED_AT, nested_targets
 from early_late.config.schema import PARTS, Config
 from early_late.data.run_data import Data
-from early_late.store.code_hash import code_hash, hashes_by_name
+from early_late.store.code import OUR_PACKAGE, code_hash, hashes_by_name, users_files
 from early_late.store.identity import DATA_LAYOUT, OUR_SOURCE
-from early_late.store.user_files import OUR_PACKAGE, users_files
 
 LOCAL_WEIGHTS_KEY = "pretrained_model_name_or_path"
 # The parts of this package that have no say in a run's numbers.

@@ -70,7 +70,7 @@ class RunSpec:
         return self.steps(self.identity.get("schedule.cutoff_epoch"))
 
     @property
-    def piece_size(self) -> int:
+    def micro_batch_size(self) -> int:
         """The examples that all processes together hold in memory at once."""
         return self.batch_size // self.config.accumulation_steps
 

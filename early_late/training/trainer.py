@@ -11,13 +11,13 @@ from early_late.base.randomness import Stream, derive, seed_all
 from early_late.data.splits import Inputs
 from early_late.models.setup import set_up_model
 from early_late.training.batches import Batch, Loader
+from early_late.training.devices import for_prediction, for_training, syncing_gradients
 from early_late.training.ema import WeightEMA
 from early_late.training.evaluation import evaluate
 from early_late.training.history import History
 from early_late.training.optimizer import build_optimizer, set_learning_rate
 from early_late.training.probe import Probe
 from early_late.training.spec import RunSpec
-from early_late.training.wrappers import for_prediction, for_training, syncing_gradients
 
 
 def train(trainer: "Trainer", after_step: Callable[[], None]) -> None:
@@ -63,10 +63,12 @@ class Trainer:
 
         self.optimizer.zero_grad()
         count = 0
-        for inputs, targets in self._pieces(batch):  # just one, unless gradients are accumulated
-            loss_sum, piece_count = self.run.task.loss(self.forward(inputs), targets)
+        for inputs, targets in self._micro_batches(
+            batch
+        ):  # just one, unless gradients are accumulated
+            loss_sum, terms = self.run.task.loss(self.forward(inputs), targets)
             loss_sum.backward()
-            count += piece_count
+            count += terms
         self._divide_gradients(count)
         if self.run.config.clip_grad_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.run.config.clip_grad_norm)
@@ -91,13 +93,13 @@ class Trainer:
     def evaluated_weights(self) -> AbstractContextManager:
         return self.ema.swapped_in() if self.ema else nullcontext()
 
-    def _pieces(self, batch: Batch) -> Iterator[tuple[Inputs, Tensor]]:
-        """Seed each piece's masks from its position, so that arms pair up and resumes are exact."""
+    def _micro_batches(self, batch: Batch) -> Iterator[tuple[Inputs, Tensor]]:
+        """Seed the masks from the position, so that arms pair up and resumes are exact."""
         config, ranks = self.run.config, self.ranks
-        for number, piece in enumerate(batch):
+        for number, micro_batch in enumerate(batch):
             seed_all(derive(config.seed, Stream.MASKS, self.step, number, ranks.rank), ranks.device)
             with syncing_gradients(self.forward, number == config.accumulation_steps - 1):
-                yield piece
+                yield micro_batch
 
     def _divide_gradients(self, count: Tensor | int) -> None:
         """Turn the gradient of the batch's summed loss into that of its mean."""

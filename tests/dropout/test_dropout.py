@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from early_late import DropoutScheduler
 from early_late.dropout.layers import Dropout, random_levels
-from early_late.dropout.named_schedule import SCHEDULES, NamedSchedule
+from early_late.dropout.scheduler import SCHEDULES, NamedSchedule
 from early_late.dropout.schedules import KINDS, SHAPES
 
 

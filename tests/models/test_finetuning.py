@@ -10,7 +10,7 @@ import transformers
 from helpers import TINY, plan_of, prepared, step_once, trainer_of, write_images, write_module
 
 from early_late.config.compose import Composer
-from early_late.training.parameter_groups import parameter_groups
+from early_late.training.optimizer import parameter_groups
 
 PHOTOS = ["dataset=folder", "dataset.root=photos", "dataset.cache=cache", "model.pretrained=true"]
 VIT = ["model=timm", "model.name=vit_tiny_patch16_224"]

@@ -13,9 +13,9 @@ from helpers import COMMAND, TINY, prepared, step_once, summary, trainer_of, wei
 from early_late.config import packaged_options
 from early_late.config.compose import Composer
 from early_late.dropout.sites import find_sites, select_sites
-from early_late.models import limits
+from early_late.models import build
 from early_late.models.build import build_model
-from early_late.training.parameter_groups import is_decayed
+from early_late.training.optimizer import is_decayed
 
 ATTENTION = ["attn.attn_drop", "attn.proj_drop", "mlp.drop1", "mlp.drop2"]
 MIXING = [f"{mlp}.drop{n}" for mlp in ("mlp_tokens", "mlp_channels") for n in (1, 2)]
@@ -249,9 +249,9 @@ def test_an_edit_to_the_users_code_gets_a_new_folder():
 @pytest.mark.parametrize("limit", ["tensors", "memory"])
 def test_building_stops_at_the_limit(refused, monkeypatch, limit):
     if limit == "tensors":
-        monkeypatch.setattr(limits, "MAX_TENSORS", 10)
+        monkeypatch.setattr(build, "MAX_TENSORS", 10)
     else:
-        monkeypatch.setattr(limits, "memory_bytes", lambda: 100_000)
+        monkeypatch.setattr(build, "memory_bytes", lambda: 100_000)
     assert "it has over" in refused("train", *TINY)
 
 

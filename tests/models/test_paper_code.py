@@ -49,7 +49,7 @@ def test_pieces_follow_the_number_of_processes(monkeypatch, processes, pieces):
 def test_a_batch_comes_in_pieces_of_128_unless_their_number_is_given():
     loader = trainer_of(prepared(*SMALL, "batch_size=384")).loader
     assert [len(inputs) for inputs, _ in first_batch(loader)] == [128, 128, 128]
-    assert prepared(*SMALL, "accumulation_steps=2").piece_size == 2048
+    assert prepared(*SMALL, "accumulation_steps=2").micro_batch_size == 2048
 
 
 def test_the_probe_and_the_evaluation_keep_to_pieces_of_128_too():

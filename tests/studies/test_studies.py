@@ -13,8 +13,8 @@ from scipy import stats
 
 from early_late.config import packaged_options
 from early_late.config.compose import Composer
-from early_late.launch.grouping import group_runs
 from early_late.launch.launcher import choose_launcher
+from early_late.launch.speed import group_runs
 
 SMALL = [*TINY, "model.depth=2"]
 

@@ -10,8 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from early_late.data.run_data import load_data
 from early_late.training.batches import Loader
-from early_late.training.process import process_settings
-from early_late.training.ranks import Ranks
+from early_late.training.devices import Ranks, process_settings
 
 # Autograd would start a real CUDA device's threads, so the fake tensors live on this one.
 ELSEWHERE = Ranks(torch.device("meta"))

@@ -8,7 +8,7 @@ import torch
 from helpers import TINY, prepared, step_once, summary, trainer_of, weights
 
 from early_late.launch.worker import claim_slot
-from early_late.training.ranks import Ranks, pick_device
+from early_late.training.devices import Ranks, pick_device
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 

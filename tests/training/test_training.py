@@ -33,7 +33,7 @@ from early_late.data.run_data import load_data
 from early_late.fast import stacking
 from early_late.fast.mlp_stack import MLPStack
 from early_late.fast.stacking import accelerated, may_stack, stack_size
-from early_late.launch.grouping import group_runs
+from early_late.launch.speed import group_runs
 from early_late.models.small import MLP
 from early_late.tasks.classification import Classification
 from early_late.training.trainer import Trainer

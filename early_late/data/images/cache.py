@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from early_late.base.files import hash_of_texts, make_folder, replacing
-from early_late.data.copies import keys_of
+from early_late.base.files import make_folder, replacing
+from early_late.data.holding_out import keys_of
 from early_late.data.images.decoding import FileSplit, range_of_wide_pixels
 from early_late.data.splits import TensorSplit
 
@@ -81,7 +81,9 @@ def _cached(files: FileSplit, name: str, compute: Callable[[], np.ndarray]) -> n
     config = files.config
     folder = Path(config.cache).expanduser() / "folders"
     make_folder(folder, "dataset.cache")
-    code = hash_of_texts([Path(__file__), Path(__file__).with_name("decoding.py")])[:8]
+    code = keys_of(
+        [Path(__file__).read_bytes() + Path(__file__).with_name("decoding.py").read_bytes()]
+    )[0]
     settings = f"{config.image_size}-{config.channels}-{config.crop_fraction}-{code}"
     # The fingerprint may have skipped an edited file; its time of change gives it away.
     changed = sum(stat.st_mtime_ns for stat in map(os.stat, files.paths)) % 10**15

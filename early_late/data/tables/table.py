@@ -5,8 +5,7 @@ import torch
 
 from early_late.base.errors import UserError, listed
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.copies import copies_among
-from early_late.data.holding_out import check_group_key, source_from
+from early_late.data.holding_out import check_group_key, copies_among, source_from
 from early_late.data.splits import Source, TensorSplit
 from early_late.data.tables import checks
 from early_late.data.tables.columns import Column, in_numeric_order, read_columns

@@ -16,7 +16,7 @@ from early_late.config.study_keys import DiagnoseConfig
 from early_late.integrations.own_loop.runner import Runner
 from early_late.integrations.own_loop.trial import Trial
 from early_late.store.folder import locked
-from early_late.store.naming import folder_name
+from early_late.store.identity import folder_name
 from early_late.store.outputs import Outputs, report_files
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording

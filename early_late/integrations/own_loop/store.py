@@ -8,9 +8,8 @@ import numpy as np
 from early_late.base.errors import UserError
 from early_late.base.files import make_folder, read_json, replacing, write_json
 from early_late.store.folder import FORMAT_VERSION, check_version
-from early_late.store.identity import digest
+from early_late.store.identity import digest, folder_name
 from early_late.store.migrations.records import trials_without_list
-from early_late.store.naming import folder_name
 from early_late.studies.trials import Request, Setting
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 
 from early_late.base.errors import UserError
-from early_late.dropout.named_schedule import NamedSchedule
-from early_late.dropout.scheduler import DropoutScheduler
+from early_late.dropout.scheduler import DropoutScheduler, NamedSchedule
 from early_late.dropout.sites import select_sites
 from early_late.studies import no_verdict
 

@@ -18,18 +18,10 @@ from early_late.data.holding_out import source_from
 from early_late.data.images import cache as image_cache
 from early_late.data.images import folder
 from early_late.data.images.layout import SPLIT_NAMES, is_image, is_visible, subfolders
-from early_late.data.run_data import EarlierSplit
 from early_late.data.splits import Source, Split, TensorSplit
 from early_late.data.tables.columns import LOOKS_NUMERIC
 from early_late.data.tables.csv_file import UNNAMED, CsvFile, Format, find_columns
 from early_late.data.tables.encoding import table_encoding
-
-
-def earlier_split(config: DatasetConfig, description: dict) -> EarlierSplit | None:
-    """For the run that has this identity.json, if its data needs the old reading."""
-    if description.get("format_version") == 1 and config.name in ("table", "folder", "imagenet"):
-        return EarlierSplit(read=load)
-    return None
 
 
 def load(config: DatasetConfig) -> Source:

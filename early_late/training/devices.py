@@ -1,16 +1,20 @@
-"""The processes that share one run: just this one, or all that torchrun started."""
+"""Where and how a run computes: its device and processes, threads, precision, DDP, compiling."""
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
+from early_late.base.allocator import keep_freed_memory
 from early_late.base.errors import UserError
+from early_late.config.schema import Config
+from early_late.data.run_data import Data
+from early_late.models.build import call
 
 
 def pick_device(name: str, slot: int = 0) -> torch.device:
@@ -97,3 +101,52 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size(), control)
     finally:
         distributed.destroy_process_group()
+
+
+@contextmanager
+def process_settings(device: torch.device, threads: int | None) -> Iterator[None]:
+    keep_freed_memory()
+    torch.backends.cudnn.deterministic = True
+    if device.type == "cuda":
+        # Seeding, and the thread that pins memory, act on the current device only.
+        torch.cuda.set_device(device)
+    with using_threads(threads or torch.get_num_threads()):
+        yield
+
+
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Calling(nn.Module):
+    def __init__(self, model: nn.Module, bf16: bool, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.bf16, self.device_type = model, bf16, device.type
+
+    def forward(self, inputs: Any) -> Any:
+        with torch.autocast(self.device_type, torch.bfloat16) if self.bf16 else nullcontext():
+            return call(self.model, inputs)
+
+
+def for_prediction(model: nn.Module, precision: str, data: Data, device: torch.device) -> nn.Module:
+    """The model in the run's precision, and such that it takes a dict of inputs too."""
+    bf16 = precision == "bf16"
+    return _Calling(model, bf16, device) if bf16 or isinstance(data.example[0], dict) else model
+
+
+def for_training(model: nn.Module, config: Config, ranks: Ranks) -> nn.Module:
+    if ranks.size > 1:
+        ours = config.model["_target_"].startswith("early_late.")
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=not ours)
+    return cast(nn.Module, torch.compile(model)) if config.compile else model
+
+
+def syncing_gradients(model: Any, sync: bool) -> AbstractContextManager:
+    """DDP need only average the gradients after the last micro-batch."""
+    return nullcontext() if sync or not hasattr(model, "no_sync") else model.no_sync()

@@ -1,0 +1,13 @@
+"""Which stored runs need their data read as an earlier release read it."""
+
+from early_late.config.dataset_keys import DatasetConfig
+from early_late.data.run_data import EarlierSplit
+
+
+def earlier_reading(config: DatasetConfig, description: dict) -> EarlierSplit | None:
+    """For the run that has this identity.json, and no split.npz."""
+    if description.get("format_version") == 1 and config.name in ("table", "folder", "imagenet"):
+        from early_late.store.migrations.first_release_data import load  # pandas is a slow import
+
+        return EarlierSplit(read=load)
+    return None
