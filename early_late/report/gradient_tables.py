@@ -50,8 +50,8 @@ def gde_parts_table(results: Results) -> Table | None:
                 rows.append([f"{name}: {arm.name}", *cells])
     caption = (
         "Means over the first sixth of the steps, with 95% intervals over seeds; differences are "
-        "paired. GDE falls with the norm of the whole-set gradient, and rises with the noise of a "
-        "mini-batch's gradient. The cosine is between whole-set gradients one step apart: the "
+        "paired. GDE rises when the whole-set gradient shrinks, or the noise of a mini-batch's "
+        "gradient grows. The cosine is between whole-set gradients one step apart: the "
         "nearer to 1, the steadier the direction."
     )
     return Table(["Measure: arm", "n", "Mean", "Δ from none"], rows, caption) if rows else None
