@@ -1,20 +1,113 @@
-"""Judge a recorded pass: is dropout on when the schedule says so, and off when it does not?
+"""Record a model's passes, and judge them: does it drop when the schedule says so, and only then?
 
 The trainer records trial passes for this, and DropoutScheduler the user's own updates.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
-from early_late.dropout.recording import DROPPING, Draw, Recording
-from early_late.dropout.sites import Site, find_sites, name_matches
+from early_late.dropout.head import is_weight_layer
+from early_late.dropout.sites import Site, find_sites, is_chosen
 
-# With one hidden layer, the input of the head is the only place for dropout.
-FEWEST_LAYERS = 3
-# For each kind of dropping, the functions of torch that do it.
-FUNCTIONS = {"dropout": ("dropout", "attention", "bernoulli"), "stochastic_depth": ("bernoulli",)}
+# The functions that drop, and those from which a hand-written mask is made. Gaussian noise is not.
+DROPPING = re.compile(r"drop|attention|bernoulli")
+UNIFORM = re.compile(r"rand(_like|int|perm)?|uniform_")
+KIND_CALLS = {"dropout": ("dropout", "attention", "bernoulli"), "stochastic_depth": ("bernoulli",)}
+MAX_PASSES = 1000  # of one recording, which a loop that never calls step() would not end
+FEWEST_LAYERS = 3  # with one hidden layer, the input of the head is the only place for dropout
+
+
+@dataclass(frozen=True)
+class Draw:
+    module: nn.Module  # the innermost one that was running
+    name: str  # as `exclude` takes it: the module's, then "forward"
+    function: str
+    layers_before: int  # the linear and convolution layers that had run
+
+
+class Recording(TorchFunctionMode):
+    """Notes which modules run in training, and which of them draw random numbers.
+
+    It uses torch's global hooks, so that the model can be copied, saved or scripted meanwhile.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.devices = {parameter.device for parameter in model.parameters()}
+        self.passes = 0
+        self.called: set[nn.Module] = set()
+        self.draws: list[Draw] = []
+        self.weight_layers: list[nn.Module] = []  # in the order of their first calls
+        self.saw_scripted = False
+        self.running: list[nn.Module] = []
+        self.layers_before = 0
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(register_module_forward_pre_hook(self.enter))
+        self.cleanup.enter_context(register_module_forward_hook(self.leave, always_call=True))
+
+    def close(self) -> None:
+        self.names = {}
+        if self.running:  # Ctrl-C skips the hooks that end a call
+            self.running.clear()
+            self.__exit__(None, None, None)
+        self.cleanup.close()
+
+    def enter(self, module: nn.Module, *_: Any) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self.saw_scripted = True
+        if id(module) not in self.names or not (module.training or self.running):
+            return
+        if not self.running:
+            self.__enter__()
+        self.running.append(module)
+        if module.training:
+            self.called.add(module)
+        if is_weight_layer(module):
+            if module not in self.weight_layers:
+                self.weight_layers.append(module)
+            self.layers_before = self.weight_layers.index(module) + 1
+
+    def leave(self, module: nn.Module, *_: Any) -> None:
+        if not self.running or self.running[-1] is not module:
+            return
+        self.running.pop()
+        if not self.running:
+            self.__exit__(None, None, None)
+            self.passes += 1
+            if self.passes == MAX_PASSES:
+                self.close()
+
+    def __torch_function__(self, func: Callable, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        function = getattr(func, "__name__", "")
+        may_drop = DROPPING.search(function) or UNIFORM.fullmatch(function)
+        if not may_drop or _is_certain(function, args, kwargs):
+            return func(*args, **kwargs)
+        before = self._random_states(kwargs)
+        result = func(*args, **kwargs)
+        if self._random_states(kwargs) != before:
+            module = self.running[-1]
+            name = f"{self.names[id(module)]}.forward".replace("_orig_mod.", "").lstrip(".")
+            self.draws.append(Draw(module, name, function, self.layers_before))
+        return result
+
+    def _random_states(self, kwargs: dict[str, Any]) -> list[bytes]:
+        states = [torch.get_rng_state()]
+        for device in self.devices:
+            if device.type in ("cuda", "mps", "xpu"):
+                states.append(torch.get_device_module(device).get_rng_state(device))
+        if kwargs.get("generator"):
+            states.append(kwargs["generator"].get_state())
+        return [state.numpy().tobytes() for state in states]
 
 
 @dataclass
@@ -26,15 +119,12 @@ class DropoutCheck:
     exclude: Sequence[str]
 
     def stays_on(self, recording: Recording) -> list[str]:
-        """Given a pass at a rate of zero, the names of what the user has left dropping.
-
-        Raises:
-            ValueError: if anything else dropped.
-        """
+        """What the user has left dropping in a pass at rate zero. Raises if anything else drops."""
         left_on = self._left_on()
+        should_be_off = partial(is_chosen, include=self.include, exclude=self.exclude)
         names = [site.name for site in left_on]
         for site in left_on:
-            if self.sites and site.kind == self.kind and not self._is_left_out(site.name):
+            if self.sites and site.kind == self.kind and should_be_off(site.name):
                 raise ValueError(
                     f"The model made {site.name} as it ran, so no schedule reaches it.\n"
                     f"Build it from the start, or leave it on with exclude=[{site.name}]."
@@ -43,7 +133,7 @@ class DropoutCheck:
             is_explained = any(_explains(site, draw, recording) for site in left_on)
             if is_explained or not DROPPING.search(draw.function):
                 continue
-            if _is_of_kind(draw, self.kind) and not self._is_left_out(draw.name):
+            if _is_of_kind(draw, self.kind) and should_be_off(draw.name):
                 raise ValueError(
                     f"{type(draw.module).__name__} still calls {draw.function} when every rate is "
                     "zero, so no schedule reaches it.\nBuild it with a rate of 0, name the number "
@@ -60,10 +150,9 @@ class DropoutCheck:
         return was_called or bool(self._masks(recording))
 
     def reaches_only_the_head(self, recording: Recording) -> bool:
-        if any(
-            site.kind != "dropout" or isinstance(site.module, nn.RNNBase) for site in self.sites
-        ):
-            return False
+        for site in self.sites:
+            if site.kind != "dropout" or isinstance(site.module, nn.RNNBase):
+                return False
         layers = len(recording.weight_layers)
         places = {draw.layers_before for draw in self._masks(recording)}
         return layers >= FEWEST_LAYERS and places == {layers - 1}
@@ -86,13 +175,9 @@ class DropoutCheck:
         on = [site for site in find_sites(self.model) if site.rate]
         return [site for site in on if (id(site.owner), site.attribute) not in scheduled]
 
-    def _is_left_out(self, name: str) -> bool:
-        is_included = name_matches(name, self.include or ["*"])
-        return not is_included or name_matches(name, self.exclude)
-
 
 def _is_of_kind(draw: Draw, kind: str) -> bool:
-    return any(word in draw.function for word in FUNCTIONS.get(kind, ()))
+    return any(word in draw.function for word in KIND_CALLS.get(kind, ()))
 
 
 def _explains(site: Site, draw: Draw, recording: Recording) -> bool:
@@ -102,3 +187,15 @@ def _explains(site: Site, draw: Draw, recording: Recording) -> bool:
     if site.module in recording.called:
         return site.module is draw.module
     return site.module in draw.module.children() and _is_of_kind(draw, site.kind)  # fused
+
+
+def _is_certain(function: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a mask that keeps all or nothing. `bernoulli` draws even then."""
+    if "bernoulli" not in function:
+        return False
+    if "p" in kwargs or len(args) > 1:
+        chance = kwargs["p"] if "p" in kwargs else args[1]
+    else:
+        chance = args[0] if args and function == "bernoulli" else 0.5
+    chances = torch.as_tensor(chance)
+    return bool(((chances == 0) | (chances == 1)).all())

@@ -31,7 +31,7 @@ class WeightDropout(Dropout):
     def before(self, host: nn.Module, args: Any) -> None:
         layer = host.get_submodule(self.path)
         if host.training:
-            # An instance attribute hides the parameter until `after`; gradients flow through it.
+            # An attribute hides the parameter until `after`, so a Ctrl-C leaves state_dict whole.
             layer.__dict__["whole_weight"] = weight = getattr(layer, self.weight)
             if torch.compiler.is_compiling() and self.weight in layer._parameters:
                 # torch 2.9 cannot trace that attribute's removal, so swap as functional_call does.
@@ -54,13 +54,13 @@ class WeightDropout(Dropout):
                 layer._parameters[self.weight] = weight
 
 
-def attach_input_dropout(model: nn.Module) -> None:
+def hook_input(model: nn.Module) -> None:
     if "input_dropout" not in vars(model):
         hook = model.__dict__["input_dropout"] = InputDropout()
         model.register_forward_pre_hook(hook.before, with_kwargs=True)
 
 
-def attach_weight_dropout(model: nn.Module, head: str | None = None) -> None:
+def hook_weights(model: nn.Module, head: str | None = None) -> None:
     """Hook the weight of every linear, convolution and attention layer but the head."""
     modules = dict(model.named_modules())
     heads = weight_layers(model)[-1:] if head is None else [head]

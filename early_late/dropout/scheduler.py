@@ -5,7 +5,6 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,7 @@ from torch import nn
 from early_late.dropout import schedules
 from early_late.dropout.check import DropoutCheck
 from early_late.dropout.schedules import SHAPES, shortest_cutoff
-from early_late.dropout.sites import NothingToSchedule, as_patterns, select_sites, unwrap
+from early_late.dropout.sites import NothingToSchedule, select_sites, unwrap
 from early_late.dropout.watch import Watch
 
 SCHEDULES = ("none", "standard", "early", "late", "increasing", "decreasing")
@@ -34,10 +33,6 @@ class DropoutScheduler:
         include, exclude: names of layers or of their parents, with shell-style wildcards.
             `include` may also name a number or a layer that is not recognised as a rate.
         on_created: gets the new scheduler. By this a Trial learns of one that a callback makes.
-
-    Raises:
-        ValueError: if the settings are incomplete, or the model has nothing to schedule.
-            `step()` raises it too, if training is seen not to follow the schedule.
     """
 
     def __init__(
@@ -115,6 +110,10 @@ class DropoutScheduler:
         self.set_step(state["step"])
 
 
+def as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
 @dataclass
 class NamedSchedule:
     """One of the paper's schedules with its settings, checked."""
@@ -139,12 +138,9 @@ class NamedSchedule:
         if self.name in WITH_CUTOFF:
             self.cutoff_step = self._checked_cutoff()
 
-    @cached_property
-    def at(self) -> Callable[[int], float]:
-        """The rate as a function of the step."""
-        function = getattr(schedules, self.name)
-        wanted = inspect.signature(function).parameters
-        return partial(function, **{key: getattr(self, key) for key in wanted if key != "step"})
+    def at(self, step: int) -> float:
+        function, settings = getattr(schedules, self.name), vars(self) | {"step": step}
+        return function(**{key: settings[key] for key in inspect.signature(function).parameters})
 
     def _checked_cutoff(self) -> int:
         cutoff, shortest = self.cutoff_step, shortest_cutoff(self.name, self.shape)

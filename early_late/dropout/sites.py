@@ -9,14 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import is_parametrized
 
-from early_late.dropout.dilution import (
-    InputDropout,
-    WeightDropout,
-    attach_input_dropout,
-    attach_weight_dropout,
-)
+from early_late.dropout.dilution import InputDropout, WeightDropout, hook_input, hook_weights
 from early_late.dropout.layers import Dropout
 from early_late.dropout.schedules import KINDS
 
@@ -44,6 +40,7 @@ HOW_TO_BUILD = {
     "drop_path_rate=0.1): at 0, timm and Transformers leave the layers out.",
     "drop_connect": "It needs a linear or convolution layer before its output layer.",
 }
+SCRIPTED = "A scripted model's rates are fixed. Train the original, script last."
 
 
 class NothingToSchedule(ValueError):
@@ -82,37 +79,37 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def find_sites(model: nn.Module) -> list[Site]:
     """The sites of all kinds, in the order of the model's modules."""
-    modules = list(unwrap(model).named_modules())
+    model = unwrap(model)
     distinct: dict[tuple[int, str], Site] = {}  # many modules may hold one config
-    for name, module in modules:
+    for name, module in model.named_modules():
         for site in _sites_in(name, module):
             distinct.setdefault((id(site.owner), site.attribute), site)
     sites = list(distinct.values())
-    _ramp_by_depth(sites, [module for _, module in modules])
+    _ramp_by_depth(sites, list(model.modules()))
     return sites
 
 
 def select_sites(
     model: nn.Module,
     kind: str,
-    include: str | Sequence[str] = (),
-    exclude: str | Sequence[str] = (),
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
     head: str | None = None,
 ) -> list[Site]:
     """The sites to schedule, with hooks attached where the kind needs them. Never empty."""
     if kind not in KINDS:
         raise ValueError(f"Unknown kind {kind!r}. Use one of {', '.join(KINDS)}.")
-    model, include, exclude = unwrap(model), as_patterns(include), as_patterns(exclude)
+    model = unwrap(model)
     if isinstance(model, torch.jit.ScriptModule):
-        raise ValueError("A scripted model's rates are fixed. Train the original, script last.")
+        raise ValueError(SCRIPTED)
     if kind == "dropout" and not include:
         _refuse_lora_without_dropout(model)
     if kind == "drop_connect":
-        attach_weight_dropout(model, head)
+        hook_weights(model, head)
     if kind == "input":
         named = [module for name, module in model.named_modules() if name in include]
         for host in named or [model]:
-            attach_input_dropout(host)
+            hook_input(host)
     mark_included_rates(model, kind, include)
     found = [site for site in find_sites(model) if site.kind == kind]
     if not found:
@@ -126,11 +123,7 @@ def select_sites(
             if not any(name_matches(name, [pattern]) for name in known):
                 first = ", ".join(names[:5])
                 raise ValueError(f"{pattern!r} matches no {kind} layer. The first are: {first}.")
-    chosen = [
-        s
-        for s in found
-        if name_matches(s.name, include or ["*"]) and not name_matches(s.name, exclude)
-    ]
+    chosen = [site for site in found if is_chosen(site.name, include, exclude)]
     if not any(site.share for site in chosen):
         raise ValueError("include and exclude leave nothing to schedule. Loosen them.")
     for site in chosen:
@@ -168,8 +161,8 @@ def nothing_dropped(model: nn.Module) -> Iterator[None]:
             setattr(site.owner, site.attribute, rate)
 
 
-def as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
-    return [patterns] if isinstance(patterns, str) else patterns
+def is_chosen(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+    return name_matches(name, include or ["*"]) and not name_matches(name, exclude)
 
 
 def name_matches(name: str, patterns: Sequence[str]) -> bool:
@@ -239,14 +232,14 @@ def _kind(module: nn.Module, attribute: str) -> str | None:
         for kind, names in LAYER_NAMES.items():
             if names.search(type(module).__name__):
                 return kind
-        if _is_torch_dropout(module):
+        if isinstance(module, _DropoutNd):
             return "dropout"
     return next((kind for kind, names in NUMBER_NAMES.items() if names.fullmatch(attribute)), None)
 
 
 def _layer_rate(module: nn.Module) -> str | None:
     """The attribute that holds the rate, if the module is a dropping layer of any sort."""
-    if isinstance(module, Dropout) or _is_torch_dropout(module):
+    if isinstance(module, Dropout | _DropoutNd):
         return "p" if _is_rate(module.p) else None
     if re.search("Drop|StochasticDepth", type(module).__name__):
         for key, value in vars(module).items():
@@ -257,10 +250,6 @@ def _layer_rate(module: nn.Module) -> str | None:
 
 def _join(prefix: str, suffix: str = "") -> str:
     return ".".join(part for part in [*prefix.split("."), suffix] if part not in ("", "_orig_mod"))
-
-
-def _is_torch_dropout(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
 def _is_rate(value: object) -> bool:

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from early_late.base.errors import listed
-from early_late.dropout.check import DropoutCheck
-from early_late.dropout.recording import Recording
-from early_late.dropout.sites import Site
+from early_late.dropout.check import DropoutCheck, Recording
+from early_late.dropout.sites import SCRIPTED, Site
 
 # Updates that drop nothing, before a warning and before an error: a layer may run only in some.
 WARN_AFTER, RAISE_AFTER = 10, 100
 STAYS_ON = "These still drop while the schedule says zero"
 MAX_NAMES = 6  # in that warning
+
+# Compiled code hides its calls, so it runs eagerly for as long as any scheduler records.
+_open_recordings: set[Recording] = set()
+_eager_stance = ExitStack()
 
 
 class Watch:
@@ -60,7 +63,7 @@ class Watch:
     def _record(self) -> None:
         self.trained = set()
         self.recording = Recording(self.check.model)
-        _EAGER.hold(self.recording.cleanup)
+        _run_eagerly_during(self.recording)
         for parameter in self.check.model.parameters():
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
@@ -76,16 +79,10 @@ class Watch:
             self._check_modes()
         if not recording.called:
             if self.trained and recording.saw_scripted:
-                raise ValueError(
-                    "A scripted model's rates are fixed. Train the original, script last."
-                )
-            if self.trained and self.check.model.training:
+                raise ValueError(SCRIPTED)
+            if self.trained and self.check.model.training:  # as under DataParallel
                 self.close()
-                warnings.warn(
-                    "Training calls no module of the model itself, as under DataParallel, so "
-                    "nothing checks that the schedule acts.",
-                    stacklevel=1,
-                )
+                warnings.warn("Dropout is not checked in copies of the model.", stacklevel=1)
         elif self.rate == 0:
             self.saw_off = True
             self.stays_on = self.check.stays_on(recording)
@@ -95,7 +92,16 @@ class Watch:
             self.saw_on = True
             self.reaches_only_the_head = self.check.reaches_only_the_head(recording)
         elif not self.saw_on:
-            self._count_idle_update(last_chance)
+            self.idle_updates += 1
+            message = (
+                f"The model dropped nothing up to update {self.idle_updates}: it never used "
+                f"{self.check.sites[0].name}. Build it with a rate above 0, and call the layers in "
+                "forward(). If they only run later, scheduler.close() ends this check."
+            )
+            if last_chance or self.idle_updates >= RAISE_AFTER:
+                raise ValueError(message)
+            if self.idle_updates == WARN_AFTER:
+                warnings.warn(message, stacklevel=1)
 
     def _check_modes(self) -> None:
         """Eval mode is right for a frozen part, as long as another part drops."""
@@ -112,37 +118,15 @@ class Watch:
         holders = [module for module in self.check.model.modules() if layer in module.modules()]
         return next(filter(None, (list(module.parameters()) for module in reversed(holders))))
 
-    def _count_idle_update(self, last_chance: bool) -> None:
-        self.idle_updates += 1
-        message = (
-            f"{type(self.check.model).__name__} dropped nothing up to update {self.idle_updates}: "
-            f"it never used {self.check.sites[0].name}. Build it with a rate above 0, and call the "
-            "layers in forward(). If they only run later, scheduler.close() ends this check."
-        )
-        if last_chance or self.idle_updates >= RAISE_AFTER:
-            raise ValueError(message)
-        if self.idle_updates == WARN_AFTER:
-            warnings.warn(message, stacklevel=1)
 
+def _run_eagerly_during(recording: Recording) -> None:
+    def release() -> None:
+        _open_recordings.remove(recording)
+        if not _open_recordings:
+            _eager_stance.close()
 
-class _Eager:
-    """Runs compiled code uncompiled, so that its calls show, while any recording is open."""
-
-    def __init__(self) -> None:
-        self.recordings = 0
-        self.stance = ExitStack()
-
-    def hold(self, until: ExitStack) -> None:
-        if self.recordings == 0:
-            self.stance.enter_context(torch.compiler.set_stance("force_eager"))
-            warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
-        self.recordings += 1
-        until.callback(self._release)
-
-    def _release(self) -> None:
-        self.recordings -= 1
-        if self.recordings == 0:
-            self.stance.close()
-
-
-_EAGER = _Eager()
+    if not _open_recordings:
+        _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
+    _open_recordings.add(recording)
+    recording.cleanup.callback(release)

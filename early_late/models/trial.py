@@ -16,8 +16,7 @@ from early_late.base.randomness import seeded
 from early_late.config.schema import Config, ScheduleConfig
 from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
-from early_late.dropout.check import DropoutCheck
-from early_late.dropout.recording import DROPPING, Recording
+from early_late.dropout.check import DROPPING, DropoutCheck, Recording
 from early_late.dropout.sites import Site, find_sites
 from early_late.models.build import call, label_of
 from early_late.models.setup import model_of, set_up_model

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from early_late.base.errors import UserError
-from early_late.dropout.scheduler import DropoutScheduler, NamedSchedule
+from early_late.dropout.scheduler import DropoutScheduler, NamedSchedule, as_patterns
 from early_late.dropout.sites import select_sites
 from early_late.studies import no_verdict
 
@@ -85,7 +85,8 @@ class Trial:
         if total_steps <= SHORTEST_CUTOFF:
             raise ValueError(f"total_steps={total_steps} is too few for a schedule. Train longer.")
         if self.kind in ("dropout", "stochastic_depth"):  # so that the very first trial fails
-            select_sites(model, self.kind, options.get("include", ()), options.get("exclude", ()))
+            include, exclude = (as_patterns(options.get(key, ())) for key in ("include", "exclude"))
+            select_sites(model, self.kind, include, exclude)
         return options | {
             "schedule": self.schedule,
             "rate": self.rate,
