@@ -10,19 +10,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Batch = tuple[Any, Any] | Mapping[str, Any]
-# Gives the loss of a batch, or its (sum, count).
-LossFunction = Callable[[Any, Any], Tensor | tuple[Tensor, Any]]
+LossFn = Callable[[Any, Any], Tensor | tuple[Tensor, Any]]  # gives the loss, or its (sum, count)
 TOLERANCE = 0.02  # as a share of the gradient's norm; above the rounding of bfloat16
 
 
-def loss_of_batch(model: nn.Module, loss_fn: LossFunction | None, batch: Batch) -> Any:
+def loss_of_batch(model: nn.Module, loss_fn: LossFn | None, batch: Batch) -> Any:
     """Run the model on a pair or a dict, and give the loss or its (sum, count)."""
     device = next(parameter for parameter in model.parameters() if parameter.requires_grad).device
     if isinstance(batch, Mapping):
         if loss_fn is not None and "labels" not in batch:
-            raise ValueError(
-                "The batch has no 'labels' for loss_fn. Add them, or pass loss_fn=None."
-            )
+            raise ValueError("The batch has no 'labels' for loss_fn. Add them, or pass None.")
         batch = {key: _to(batch[key], device) for key in batch}
         outputs = model(**batch)
         return _own_loss(outputs) if loss_fn is None else loss_fn(outputs, batch["labels"])
@@ -43,7 +40,6 @@ class WeightedLoss:
         """`argument` names the function through which the user can give (sum, count)."""
         self.loss_of, self.argument = loss_of, argument
         self.by_examples: bool | None = None  # known from the first batch on
-        self.first_half: Any = None
 
     def __call__(self, batch: Any) -> tuple[Tensor, float]:
         with _TorchLosses() as seen:
@@ -68,22 +64,22 @@ class WeightedLoss:
         Each half is joined to the first batch's first half, since a batch's own halves may be
         padded alike. Gradients are compared, since an untrained model's losses hardly differ.
         """
+        first = None
         for batch in batches:
             yield batch
             if not self.by_examples:
                 continue
             for half in self._halves(batch):
-                if self.first_half is None:
-                    self.first_half = half
+                if first is None:
+                    first = half
                 else:
-                    self._check_sum(self.first_half, half, gradient_of)
+                    self._check_sum(first, half, gradient_of)
 
     def _check_sum(self, a: Any, b: Any, gradient_of: Callable[..., Tensor]) -> None:
         try:
-            parts = [_map(torch.clone, a), _map(torch.clone, b), _map(_join, a, b)]
-            of_a, of_b, of_both = (
-                gradient_of(self.loss_of, part) * self._examples(part) for part in parts
-            )
+            both = _map(lambda *tensors: torch.cat(tensors), a, b)
+            parts = _map(torch.clone, a), _map(torch.clone, b), both  # a loss may work in place
+            of_a, of_b, of_both = (gradient_of(self.loss_of, p) * self._examples(p) for p in parts)
         except Exception as error:  # the user's code may fail in any way on a batch that we made
             raise self._refusal("Parts of the batches could not be joined and run") from error
         adds_up = (of_a + of_b - of_both).norm() <= TOLERANCE * (of_a.norm() + of_b.norm())
@@ -124,10 +120,6 @@ def _map(function: Callable, first: Any, *others: Any) -> Any:
     return first
 
 
-def _join(a: Tensor, b: Tensor) -> Tensor:
-    return torch.cat([a, b])
-
-
 def _own_loss(outputs: Any) -> Tensor:
     if isinstance(outputs, Mapping):
         loss = outputs.get("loss")
@@ -153,9 +145,7 @@ class _TorchLosses(TorchFunctionMode):
         super().__init__()
         self.denominators: dict[Any, float] = {}  # by grad_fn, which even `loss += x` replaces
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if kwargs.get("reduction") in ("mean", "batchmean", "sum") and result.requires_grad:
@@ -184,9 +174,7 @@ class ExamplesApart(TorchFunctionMode):
 
     NOISE = (torch.rand, torch.randn, torch.rand_like, torch.randn_like, Tensor.normal_)
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.batch_norm and kwargs["training"]:
             return args[0].asinh()  # acts on each value alone, and keeps a deep model in range

@@ -11,24 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from early_late.dropout.sites import nothing_dropped, unwrap
-from early_late.gradients.losses import (
-    Batch,
-    ExamplesApart,
-    LossFunction,
-    WeightedLoss,
-    loss_of_batch,
-)
-from early_late.gradients.side_effects import undisturbed
+from early_late.gradients.losses import Batch, ExamplesApart, LossFn, WeightedLoss, loss_of_batch
+from early_late.gradients.side_effects import undisturbed, weights_kept
 from early_late.gradients.statistics import GradientStats, Reference, Sample, compare
 
 SAMPLE_PARTS = 32  # enough to tell the noise of a sample; each costs a copy of the gradient
 
 
 def measure_gradients(
-    model: nn.Module,
-    loss_fn: LossFunction | None,
-    batches: Iterable[Batch],
-    full_data: Iterable[Batch],
+    model: nn.Module, loss_fn: LossFn | None, batches: Iterable[Batch], full_data: Iterable[Batch]
 ) -> GradientStats:
     """Compare mini-batch gradients, dropout on, with the whole-set gradient, dropout off.
 
@@ -46,10 +37,9 @@ def measure_gradients(
     loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
     meter = Meter(model, loss)
     # Compiled code would hide the loss's denominator, and compile again for the rates of zero.
-    with undisturbed(model), torch.compiler.set_stance("force_eager"):
-        return meter.compare(
-            batches, meter.whole_set(loss.checked(full_data, meter.trial_gradient))
-        )
+    with undisturbed(model), weights_kept(model), torch.compiler.set_stance("force_eager"):
+        reference = meter.whole_set(loss.checked(full_data, meter.trial_gradient))
+        return meter.compare(batches, reference)
 
 
 @dataclass
@@ -136,9 +126,7 @@ def check_measurable(model: nn.Module) -> None:
     if any(nn.parameter.is_lazy(parameter) for parameter in trained):
         raise ValueError("The model's lazy layers have no weights yet. Call it on a batch first.")
     if any(parameter.is_inference() for parameter in trained):
-        raise ValueError(
-            "The model was built in inference_mode, so has no gradients. Build it outside."
-        )
+        raise ValueError("A model built in inference_mode has no gradients. Build it outside.")
     if any(type(m).__name__.startswith(("FSDP", "FullySharded")) for m in model.modules()):
         raise ValueError("FSDP shards the gradients. Measure an unsharded copy of the model.")
 

@@ -64,7 +64,7 @@ def _attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def scratch_attributes(owners: list[Any]) -> Iterator[None]:
+def on_copies(owners: list[Any]) -> Iterator[None]:
     """Let the objects work on copies of their counters, lists, metric states and generators."""
     with _attributes_kept(owners):
         for owner in owners:
@@ -96,8 +96,9 @@ def weights_kept(model: nn.Module) -> Iterator[list[str]]:
     try:
         yield changed
     finally:
+        weights = dict(model.named_parameters())
         for name, before in saved.items():
-            weight = model.get_parameter(name).data
+            weight = weights[name].data
             if not identical(weight.cpu(), before):
                 weight.copy_(before)
                 changed.append(name)

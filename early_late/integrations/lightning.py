@@ -11,8 +11,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from early_late.integrations import SchedulerCallback
-from early_late.integrations.measuring import SHARDED, Measurements, Training
+from early_late.integrations.callback import SchedulerCallback
+from early_late.integrations.measuring import SHARDED, Measurement
 
 
 class DropoutCallback(SchedulerCallback, Callback):
@@ -28,9 +28,8 @@ class DropoutCallback(SchedulerCallback, Callback):
         per_epoch = math.ceil(groups) if math.isfinite(groups) else groups
         self._attach(module, _steps_done(trainer), per_epoch, trainer.estimated_stepping_batches)
         self._logged_step = None
-        if self._measurements:
-            self._check_trainer(trainer, module)
-            self._measurements.check(self._training(trainer, batch_idx=0))
+        if self._gde.every:
+            self._measurement(trainer, batch_idx=0)  # so that a refusal comes before training
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int
@@ -56,43 +55,38 @@ class DropoutCallback(SchedulerCallback, Callback):
         metrics = {}
         if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
             metrics["dropout_rate"] = float(self.scheduler.rate)
-        if self._measurements and self._measurements.is_due(step):
-            metrics |= self._measure(self._measurements, trainer, step, batch_idx)
-        if metrics:
-            _log(trainer, metrics, step)
+        if self._gde.is_due(step):
+            measurement, loggers = self._measurement(trainer, batch_idx), trainer.loggers
+            trainer.loggers = [DummyLogger() for _ in loggers]  # training_step may write to them
+            try:
+                metrics |= measurement.take(step)
+            finally:
+                trainer.loggers = loggers
+        if metrics:  # module.log() would lose what falls between logging steps
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=step)
+            trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
 
-    def _check_trainer(self, trainer: Trainer, module: LightningModule) -> None:
+    def _measurement(self, trainer: Trainer, batch_idx: int) -> Measurement:
+        module = trainer.lightning_module
         replicated = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
         if not replicated or isinstance(trainer.strategy, DeepSpeedStrategy):
             raise ValueError(SHARDED)
         pulls = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
-        if self._gde_loss is None and (pulls or not module.automatic_optimization):
+        if self._gde.loss is None and (pulls or not module.automatic_optimization):
             raise ValueError(
                 "gde_every cannot call a training_step that optimizes or fetches batches itself. "
                 "Pass gde_loss=lambda module, batch: ..., which returns the loss."
             )
-
-    def _measure(
-        self, measurements: Measurements, trainer: Trainer, step: int, batch_idx: int
-    ) -> dict:
-        loggers = trainer.loggers
-        trainer.loggers = [DummyLogger() for _ in loggers]  # training_step may write to them
-        try:
-            return measurements.measure(self._training(trainer, batch_idx), step)
-        finally:
-            trainer.loggers = loggers
-
-    def _training(self, trainer: Trainer, batch_idx: int) -> Training:
-        module = trainer.lightning_module
-        return Training(
+        return Measurement(
+            options=self._gde,
             model=module,
             loss_of=partial(self._loss_of, trainer, batch_idx),
-            has_gde_loss=self._gde_loss is not None,
             loader=trainer.train_dataloader,
-            batch_limit=trainer.num_training_batches,
             accumulation=trainer.accumulate_grad_batches,
             world_size=trainer.world_size,
             owners_of_log=[part for part in module.modules() if isinstance(part, LightningModule)],
+            batch_limit=trainer.num_training_batches,
         )
 
     def _loss_of(self, trainer: Trainer, batch_idx: int, batch: Any) -> Any:
@@ -107,8 +101,8 @@ class DropoutCallback(SchedulerCallback, Callback):
         with trainer.precision_plugin.train_step_context():
             if batch is None:
                 output = None
-            elif self._gde_loss is not None:
-                output = self._gde_loss(module, batch)
+            elif self._gde.loss is not None:
+                output = self._gde.loss(module, batch)
             elif is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2):
                 output = module.training_step(batch, batch_idx)
             else:
@@ -116,13 +110,6 @@ class DropoutCallback(SchedulerCallback, Callback):
         if output is None:  # Lightning skips such a batch, so it has a count of 0
             return torch.zeros(()), 0
         return output["loss"] if isinstance(output, Mapping) else output
-
-
-def _log(trainer: Trainer, metrics: dict[str, float], step: int) -> None:
-    """As LearningRateMonitor does. module.log() would lose what falls between logging steps."""
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=step)
-    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
 
 
 def _steps_done(trainer: Trainer) -> int:

@@ -17,143 +17,125 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from early_late.gradients.losses import WeightedLoss
 from early_late.gradients.measure import Meter, check_measurable
-from early_late.gradients.side_effects import (
-    identical,
-    scratch_attributes,
-    undisturbed,
-    weights_kept,
-)
+from early_late.gradients.side_effects import identical, on_copies, undisturbed, weights_kept
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
 ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."
+NEEDS = "gde_every needs {}. Give it that, or call measure_gradients yourself."
 # Forking needs neither a main guard nor a dataset that can be pickled.
 START_METHOD = "spawn" if sys.platform == "win32" else "fork"
 Indices = list[list[int]]  # of the examples in each batch
 
 
 @dataclass(frozen=True)
-class Training:
-    """What a measurement has to know of a trainer."""
+class GdeOptions:
+    """A callback's gde_* arguments."""
 
+    every: int | None
+    batches: int
+    reference_size: int | None
+    loss: Callable[[Any, Any], Any] | None
+
+    def __post_init__(self) -> None:
+        for name in ("every", "batches", "reference_size"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, Integral) or value < 1):
+                raise ValueError(f"gde_{name} is {value!r}. Give a whole number of at least 1.")
+
+    def is_due(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One measurement in a trainer. Making it checks that the trainer can be measured."""
+
+    options: GdeOptions
     model: nn.Module
     loss_of: Callable[[Any], Any]  # a batch's loss, or its (sum, count)
-    has_gde_loss: bool
     loader: DataLoader
-    batch_limit: float  # on the batches of an epoch; may be infinite
     accumulation: int
     world_size: int
     owners_of_log: list[Any]  # whose log() the loss may call
+    batch_limit: float = math.inf  # on the batches of an epoch
 
-    def over_ranks(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
+    def __post_init__(self) -> None:
+        loader = self.loader
+        if not isinstance(loader, DataLoader):
+            raise ValueError(NEEDS.format(f"one DataLoader, not a {type(loader).__name__}"))
+        if isinstance(loader.dataset, IterableDataset):  # it would take batches from training
+            raise ValueError(NEEDS.format("a dataset with indices, not an iterable dataset"))
+        if not isinstance(loader.batch_sampler, Sized):
+            raise ValueError(NEEDS.format("a batch_size, or a batch_sampler with a length"))
+        _copy_of_sampler(loader)
+        check_measurable(self.model)
+
+    def take(self, step: int) -> dict[str, float]:
+        """The metrics to log. Every rank must call this, and all get the same numbers."""
+        loader, loss = self.loader, WeightedLoss(self.loss_of, "gde_loss")
+        meter = Meter(self.model, loss, self._over_ranks)
+        with weights_kept(self.model) as changed, self._isolated():  # the sampler is random too
+            chosen, available, mini_batches = self._choose(step)
+            if self.options.loss is None:
+                self._check_repeatable(next(_load(loader, chosen[:1])))
+            loaded = loss.checked(_load(loader, chosen), meter.trial_gradient)
+            # Counted in batches, on which all ranks agree.
+            if len(chosen) == available:
+                reference = meter.whole_set(loaded)
+            else:
+                reference, _ = meter.sampled(loaded, [1] * len(chosen), available, len(chosen))
+            stats = meter.compare(_load(loader, mini_batches), reference, self.accumulation)
+        if changed and self.options.loss is None:
+            raise ValueError(f"Measuring the loss changes {changed[0]}.\n{ASK_FOR_LOSS}")
+        examples = self._count_over_ranks(sum(map(len, chosen)), "SUM")
+        return asdict(stats) | {"reference_size": float(examples)}
+
+    def _choose(self, step: int) -> tuple[Indices, int, Indices]:
+        """This rank's batches for the reference, the count in an epoch, and those to compare."""
+        length = int(min(len(self.loader), self.batch_limit))
+        epoch = list(islice(_copy_of_sampler(self.loader), length))
+        rng = np.random.default_rng(step)
+
+        def draw(count: int) -> Indices:
+            # A rank that went on alone would wait for the others.
+            count = self._count_over_ranks(min(count, len(epoch)), "MIN")
+            return [epoch[index] for index in rng.permutation(len(epoch))[:count]]
+
+        for_reference = available = self._count_over_ranks(len(epoch), "MIN")
+        if self.options.reference_size is not None:
+            examples = sum(map(len, epoch)) * self.world_size
+            wanted = math.ceil(len(epoch) * self.options.reference_size / examples)
+            for_reference = max(wanted, 2)  # a sample's noise is told from how its batches differ
+        return draw(for_reference), available, draw(self.options.batches * self.accumulation)
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        owners = [*self.model.modules(), *self.owners_of_log]
+        eagerly = torch.compiler.set_stance("force_eager")  # to see the loss's denominator
+        with eagerly, undisturbed(self.model), on_copies(owners):
+            for owner in self.owners_of_log:
+                owner.log = lambda *args, **kwargs: None
+            yield
+
+    def _check_repeatable(self, batch: Any) -> None:
+        """A loss that differs the second time depends on state that `_isolated` cannot undo."""
+
+        def loss_once() -> Tensor:
+            with self._isolated():
+                loss = self.loss_of(copy.deepcopy(batch))
+            return (loss[0] if isinstance(loss, tuple) else loss).detach()
+
+        if not identical(loss_once(), loss_once()):
+            raise ValueError(f"Measuring the loss changes the next loss.\n{ASK_FOR_LOSS}")
+
+    def _over_ranks(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
         if self.world_size > 1:
             distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation))
         return tensor
 
-    def count_over_ranks(self, count: int, operation: str) -> int:
+    def _count_over_ranks(self, count: int, operation: str) -> int:
         device = next(self.model.parameters()).device
-        return int(self.over_ranks(torch.tensor(count, device=device), operation))
-
-
-@dataclass(frozen=True)
-class Measurements:
-    """A callback's gde_* arguments: when to measure, and on which batches."""
-
-    every: int
-    batches: int
-    reference_size: int | None
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if name == "reference_size" and value is None:
-                continue
-            if not isinstance(value, Integral) or value < 1:
-                raise ValueError(f"gde_{name} is {value!r}. Give a whole number of at least 1.")
-
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0
-
-    def check(self, training: Training) -> None:
-        """Raise at the start of training, rather than at the first step that is due."""
-        loader = training.loader
-        if not isinstance(loader, DataLoader):
-            raise ValueError(
-                f"gde_every needs one DataLoader, not a {type(loader).__name__}. "
-                "Train on one, or call measure_gradients yourself."
-            )
-        if isinstance(loader.dataset, IterableDataset):
-            raise ValueError(
-                "gde_every cannot read an iterable dataset without taking batches from training. "
-                "Use a dataset with indices, or call measure_gradients on a stream of your own."
-            )
-        if not isinstance(loader.batch_sampler, Sized):
-            raise ValueError(
-                "gde_every needs a DataLoader that makes a known number of batches. "
-                "Give it a batch_size, or a batch_sampler with a length."
-            )
-        _copy_of_sampler(loader)
-        check_measurable(training.model)
-
-    def measure(self, training: Training, step: int) -> dict[str, float]:
-        """Every rank must call this, and all get the same numbers."""
-        model, loader = training.model, training.loader
-        loss = WeightedLoss(training.loss_of, "gde_loss")
-        meter = Meter(model, loss, training.over_ranks)
-        with weights_kept(model) as changed, _isolated(training):  # the sampler is random too
-            chosen, available, mini_batches = self._choose(training, step)
-            if not training.has_gde_loss:
-                _check_repeatable(training, next(_load(loader, chosen[:1])))
-            loaded, count = loss.checked(_load(loader, chosen), meter.trial_gradient), len(chosen)
-            if count == available:
-                reference = meter.whole_set(loaded)
-            else:  # counted in batches, on which all ranks agree
-                reference, _ = meter.sampled(loaded, [1] * count, available, wanted=count)
-            stats = meter.compare(_load(loader, mini_batches), reference, training.accumulation)
-        if changed and not training.has_gde_loss:
-            raise ValueError(
-                f"Computing the loss for gde_every changes {changed[0]}.\n{ASK_FOR_LOSS}"
-            )
-        examples = training.count_over_ranks(sum(map(len, chosen)), "SUM")
-        return asdict(stats) | {"reference_size": float(examples)}
-
-    def _choose(self, training: Training, step: int) -> tuple[Indices, int, Indices]:
-        """This rank's batches for the reference, the count in an epoch, and those to compare."""
-        length = int(min(len(training.loader), training.batch_limit))
-        epoch = list(islice(_copy_of_sampler(training.loader), length))
-        rng = np.random.default_rng(step)
-
-        def draw(count: int) -> Indices:
-            return [epoch[index] for index in rng.permutation(len(epoch))[: min(count, available)]]
-
-        # A rank that went on alone would wait for the others.
-        for_reference = available = training.count_over_ranks(len(epoch), "MIN")
-        if self.reference_size is not None:
-            examples = sum(len(batch) for batch in epoch) * training.world_size
-            wanted = math.ceil(len(epoch) * self.reference_size / examples)
-            for_reference = max(wanted, 2)  # a sample's noise is told from how its batches differ
-        reference = draw(training.count_over_ranks(for_reference, "MIN"))
-        return reference, available, draw(self.batches * training.accumulation)
-
-
-@contextmanager
-def _isolated(training: Training) -> Iterator[None]:
-    owners = [*training.model.modules(), *training.owners_of_log]
-    eagerly = torch.compiler.set_stance("force_eager")  # or the loss's denominator would be hidden
-    with eagerly, undisturbed(training.model), scratch_attributes(owners):
-        for owner in training.owners_of_log:
-            owner.log = lambda *args, **kwargs: None
-        yield
-
-
-def _check_repeatable(training: Training, batch: Any) -> None:
-    """A loss that differs the second time depends on state that `_isolated` does not put back."""
-    losses = []
-    for _ in range(2):
-        with _isolated(training):
-            loss = training.loss_of(copy.deepcopy(batch))
-        losses.append((loss[0] if isinstance(loss, tuple) else loss).detach())
-        del loss  # and its graph
-    if not identical(*losses):
-        raise ValueError(f"Computing the loss for gde_every changes the next loss.\n{ASK_FOR_LOSS}")
+        return int(self._over_ranks(torch.tensor(count, device=device), operation))
 
 
 def _copy_of_sampler(loader: DataLoader) -> Any:
@@ -169,10 +151,9 @@ def _copy_of_sampler(loader: DataLoader) -> Any:
 def _load(loader: DataLoader, batches: Indices) -> Iterator:
     """Load in new worker processes, whose copies of the dataset and collator are thrown away."""
     # These hold no state, and may lie on a GPU, which a forked process cannot use.
-    is_plain = (
-        type(loader.dataset) in (TensorDataset, Tensor) and loader.collate_fn is default_collate
-    )
-    workers = loader.num_workers or (0 if is_plain else 1)
+    is_plain = type(loader.dataset) in (TensorDataset, Tensor)
+    needs_worker = not is_plain or loader.collate_fn is not default_collate
+    workers = loader.num_workers or (1 if needs_worker else 0)
     context = loader.multiprocessing_context if workers == loader.num_workers else START_METHOD
     yield from DataLoader(
         loader.dataset,

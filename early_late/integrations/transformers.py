@@ -7,24 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState
 
 from early_late.dropout.sites import unwrap
 from early_late.gradients.side_effects import undisturbed
-from early_late.integrations import SchedulerCallback
-from early_late.integrations.measuring import SHARDED, Training
+from early_late.integrations.callback import SchedulerCallback
+from early_late.integrations.measuring import SHARDED, Measurement
 
 
 class DropoutCallback(SchedulerCallback, TrainerCallback):
     """Follows the trainer's own count of updates, which a resume restores."""
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
-    ) -> None:
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
+        loader = parts["train_dataloader"]
         try:
-            per_epoch: float = math.ceil(
-                len(parts["train_dataloader"]) / args.gradient_accumulation_steps
-            )
+            per_epoch: float = math.ceil(len(loader) / args.gradient_accumulation_steps)
         except TypeError:  # a streamed dataset
             per_epoch = math.inf
         self._attach(parts["model"], state.global_step, per_epoch, state.max_steps)
@@ -33,41 +30,34 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             # Go ahead of the callbacks that report, so that they see what on_log adds.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
-        if self._measurements:
-            self._measurements.check(self._training(trainer, parts["train_dataloader"]))
+        if self._gde.every:
+            self._measurement(trainer, loader)  # so that a refusal comes before training
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
-    ) -> None:
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
         self.scheduler.set_step(state.global_step)
-        if self._measurements and self._measurements.is_due(state.global_step):
+        if self._gde.is_due(state.global_step):
             trainer = _calling_trainer()
-            training = self._training(trainer, parts["train_dataloader"])
-            metrics = self._measurements.measure(training, state.global_step)
-            # A subclass's log() may flush averages of its own, ahead of their time.
-            Trainer.log(trainer, metrics)
+            metrics = self._measurement(trainer, parts["train_dataloader"]).take(state.global_step)
+            Trainer.log(trainer, metrics)  # a subclass's log() may flush its own averages too soon
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.scheduler.pause()
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: Any, logs: dict, **parts: Any
-    ) -> None:
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict, **_: Any) -> None:
         if "loss" in logs and hasattr(self, "scheduler"):  # not an evaluation, nor the summary
             logs["dropout_rate"] = float(self.scheduler.rate)
             state.log_history[-1]["dropout_rate"] = logs["dropout_rate"]  # a copy, made before
 
-    def _training(self, trainer: Trainer | None, loader: Any) -> Training:
+    def _measurement(self, trainer: Trainer | None, loader: Any) -> Measurement:
         if trainer is None:
             raise ValueError("gde_every needs a Trainer. In your own loop, call measure_gradients.")
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise ValueError(SHARDED)
-        return Training(
+        return Measurement(
+            options=self._gde,
             model=unwrap(trainer.model),
-            loss_of=_TrainerLoss(trainer, self._gde_loss),
-            has_gde_loss=self._gde_loss is not None,
+            loss_of=_TrainerLoss(trainer, self._gde.loss),
             loader=loader,
-            batch_limit=math.inf,
             accumulation=trainer.args.gradient_accumulation_steps,
             world_size=trainer.args.world_size,
             owners_of_log=[trainer],
@@ -99,9 +89,7 @@ class _TrainerLoss:
             if self.divides_by_items is None:
                 self.divides_by_items = self._is_divided_by_items(batch)
             if self.divides_by_items:
-                _, items = self.trainer.get_batch_samples(
-                    iter([batch]), 1, self.trainer.args.device
-                )
+                items = self._items_in(batch)
                 return self._loss(batch, items) * items, items
             loss = self._loss(batch, None)
         if self.trainer.label_smoother is None or "labels" not in batch:
@@ -111,7 +99,7 @@ class _TrainerLoss:
 
     def _is_divided_by_items(self, batch: Any) -> bool:
         """Whether a `num_items_in_batch` of 2 gives half the loss that 1 gives."""
-        _, items = self.trainer.get_batch_samples(iter([batch]), 1, self.trainer.args.device)
+        items = self._items_in(batch)
         if items is None:
             return False
         sums = []
@@ -119,6 +107,9 @@ class _TrainerLoss:
             with undisturbed(self.model):
                 sums.append(self._loss(batch, count).detach() * count)
         return torch.allclose(sums[0], sums[1], rtol=1e-4, atol=0)
+
+    def _items_in(self, batch: Any) -> Any:
+        return self.trainer.get_batch_samples(iter([batch]), 1, self.trainer.args.device)[1]
 
     def _loss(self, batch: Any, items: Any) -> Any:
         batch = copy.copy(batch)  # compute_loss may pop the labels

@@ -276,6 +276,14 @@ def test_measuring_changes_nothing():
     assert model[0].weight.grad is None
 
 
+def test_weights_that_a_forward_pass_changes_are_put_back():
+    torch.manual_seed(0)
+    model, data = nn.Embedding(4, 3, max_norm=0.1), [(torch.arange(4), torch.arange(4) % 3)] * 2
+    before = model.weight.detach().clone()
+    measure_gradients(model, cross_entropy, data, data)
+    assert torch.equal(model.weight, before)
+
+
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_buffer_that_a_forward_pass_fills_is_emptied_again(declared):
     class Centered(nn.Linear):

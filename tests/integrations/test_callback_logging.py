@@ -257,7 +257,7 @@ def test_lightning_asks_for_the_count_of_a_masked_mean_and_takes_it():
     [
         (DataLoader(Stream(), 4), "iterable dataset"),
         ([DataLoader(PAIRS, 4)] * 2, "one DataLoader, not a list"),
-        (DataLoader(PAIRS, None), "Give it a batch_size"),
+        (DataLoader(PAIRS, None), "needs a batch_size"),
     ],
 )
 def test_data_that_cannot_be_measured_is_refused(loader, message):
