@@ -48,15 +48,10 @@ def diagnose(
         rate, kind: as in DropoutScheduler. The search also tries twice the rate.
         seed: the first of the seeds.
         max_runs: the most trials to ask for.
-        trivial_score: the validation score of a guess that ignores the inputs. A model that does
-            not beat it gets no verdict.
-        resume: reuse stored scores without training two of them again to check them. It is for
-            training that does not repeat exactly.
+        trivial_score: the validation score of a guess that ignores the inputs, to be beaten.
+        resume: reuse stored scores unchecked, for training that does not repeat exactly.
         options: `seeds`, `search_seeds`, `cutoff_shares`, `rate_factors` and `lr_factors`, as in
             the command's diagnose.* keys. `lr_factors=[]` keeps your learning rate.
-
-    Raises:
-        ValueError: for a bad argument or score, or a folder that holds something else.
     """
     lists: dict[str, Any] = {key: np.asarray(value).tolist() for key, value in options.items()}
     config = DiagnoseConfig(max_runs=max_runs, **lists)

@@ -35,17 +35,16 @@ class Runner:
 
     def open_store(self, output: Path, resume: bool) -> bool:
         """Go on with the latest scores if the function still gives them. Returns whether so."""
-        self.store = ScoreStore.new(output, self.wording.kind)
         latest = ScoreStore.latest(output, self.wording.kind)
-        if latest is None:
-            return False
-        if resume or self._repeats(latest):
+        if latest and (resume or self._repeats(latest)):
             self.store = latest
             return True
-        say(
-            f"Starting anew. The earlier scores stay in {latest.folder.relative_to(output)}. If "
-            "nothing was edited, and training does not repeat exactly, pass resume=True."
-        )
+        if latest:
+            say(
+                f"Starting anew. The earlier scores stay in {latest.folder.relative_to(output)}. "
+                "If nothing was edited, and training does not repeat exactly, pass resume=True."
+            )
+        self.store = ScoreStore.new(output, self.wording.kind)
         return False
 
     def __call__(self, requests: list[Request], title: str) -> list[np.ndarray | None]:
@@ -62,15 +61,11 @@ class Runner:
             setting, finished = request.setting, _has_finished(stored.load(request))
             return finished, setting.cutoff_share > 0, setting.rate > 0, setting.lr_factor != 1
 
-        replayed = {}
         for split in dict.fromkeys(request.split for request in stored.requests):
             request = max((r for r in stored.requests if r.split == split), key=how_telling)
             say(f"Training a stored {split} trial again, as a check: {self._name(request)}")
-            replayed[request] = self._train(request)
-            if not _agree(stored.load(request), replayed[request][0]):
+            if not _agree(stored.load(request), self._train(request)[0]):
                 say("It now scores differently.")
-                for each, result in replayed.items():
-                    self.store.save(each, *result)
                 return False
         return True
 
