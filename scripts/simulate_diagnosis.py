@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from early_late.config.study_keys import DiagnoseConfig
+from early_late.data.leaks import in_blocks
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording
+from early_late.studies.statistics import mean_by_group
 from early_late.studies.trials import Request, Setting, Trials
 from early_late.studies.verdict import Verdict, conclude
 from early_late.tasks.metric import Metric
@@ -29,6 +31,23 @@ class Truth:
     makes_up_for_lr: bool = False  # early dropout gives the same gain at the user's learning rate
     examples: int = 1  # with 1, a trial gives a single number
     luck: float = 0.0  # how far a held-out set's own examples move a difference
+    group_size: int = 1  # so many examples have the same luck, as the rows of one subject do
+    window: int = 1  # the luck of so many in a row overlaps, as in windows of a series
+    averages: bool = True  # whether scores are averaged by group or block, as the product does
+
+    def luck_of_examples(self, rng: np.random.Generator) -> np.ndarray:
+        groups = self.examples // self.group_size
+        draws = rng.normal(0, self.luck * math.sqrt(groups / 2), groups + self.window - 1)
+        return np.convolve(draws, np.ones(self.window) / self.window, "valid").repeat(
+            self.group_size
+        )
+
+    def units(self) -> np.ndarray:
+        if not self.averages:
+            return np.arange(self.examples)
+        if self.window > 1:
+            return in_blocks(self.examples, self.window)
+        return np.arange(self.examples) // self.group_size
 
     def mean(self, setting: Setting) -> float:
         steps_from_best = abs(math.log(setting.lr_factor / 3, 3))
@@ -50,10 +69,10 @@ def simulate(truth: Truth, seed: int, options: DiagnoseConfig | None = None) -> 
     def scores(request: Request) -> np.ndarray:
         key = request.setting, request.split
         if key not in suits:
-            suits[key] = rng.normal(0, truth.luck * math.sqrt(examples / 2), examples)
+            suits[key] = truth.luck_of_examples(rng)
         # Half of a run's variance is its own, and half is that of its single examples.
         noise = rng.normal(0, 0.5) + rng.normal(0, 0.5 * math.sqrt(examples), examples)
-        return truth.mean(request.setting) + suits[key] + noise
+        return mean_by_group(truth.mean(request.setting) + suits[key] + noise, truth.units())
 
     trials = Trials(lambda requests, title: list(map(scores, requests)), SCORE)
     findings = Diagnosis(trials, options or DiagnoseConfig(), rate=0.1, seed=0).run()
@@ -64,6 +83,10 @@ CASES = {
     "no effect": Truth(),
     "no effect, of standard dropout either": Truth(standard=0),
     "no effect; held-out luck of 1 spread": Truth(examples=200, luck=1),
+    "the same in 40 groups of 20": Truth(examples=800, luck=1, group_size=20),
+    "the same, not averaged by group": Truth(examples=800, luck=1, group_size=20, averages=False),
+    "the same in 600 windows of 20": Truth(examples=600, luck=1, window=20),
+    "the same, not averaged by block": Truth(examples=600, luck=1, window=20, averages=False),
     **{
         f"an effect of {size} that tuning removes": Truth(tuning=size, makes_up_for_lr=True)
         for size in (0.25, 0.5, 0.75, 1, 2)

@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from helpers import ROOT, TINY, prepared, trainer_of, write_images
+import transformers
+from helpers import ROOT, TINY, prepared, summary, trainer_of, write_images
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from early_late.data.datasets import FILES
@@ -33,6 +34,20 @@ COMMANDS = sorted(
 )
 
 
+def write_reviews_and_encoder(name):
+    """A folder with the name of the hub's model takes its place, which may be out of reach."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", *"abcdefghij"]
+    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(name)
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=24, intermediate_size=24, num_hidden_layers=1
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(name)
+    rng, labels = np.random.default_rng(0), ["good", "bad"] * 200
+    texts = [" ".join([label, *rng.choice(words[7:], rng.integers(3, 9))]) for label in labels]
+    pd.DataFrame({"text": texts, "label": labels}).to_csv("reviews.csv", index=False)
+
+
 @pytest.mark.parametrize("program", PROGRAMS, ids=range(len(PROGRAMS)))
 def test_python_examples_run(program):
     exec(program, {"__name__": "example"})  # each ends in its own assertion
@@ -48,7 +63,7 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         Path(name).write_text(code)
     shutil.copy(FILES / "penguins.csv", "birds.csv")
     write_images("photos", 125 if "diagnose" in command else 20)
-    Path("corpus.txt").write_text("Some words. " * 500)
+    Path("corpus.txt").write_text(" ".join(map(str, range(2000))))
     np.savez(
         "fields.npz",
         x=np.random.default_rng(0).normal(size=(40, 2, 4, 4)),
@@ -70,7 +85,11 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         )
     if "outputs/late" in command and "schedule=late" not in command:
         run("train", *TINY, "output_dir=outputs/late")
-    if words[0] in ("train", "sweep", "diagnose") and "--cfg" not in words:
+    if "reviews.csv" in command:
+        write_reviews_and_encoder(re.search(r"tokenizer=(\S+)", command)[1])
+        run(*words, "optimizer.lr=0.01", "output_dir=reviews")
+        assert summary("reviews")["test_accuracy"] > 90
+    elif words[0] in ("train", "sweep", "diagnose") and "--cfg" not in words:
         assert "runs to train" in run(*words, "dry_run=true")
     else:
         assert run(*words)

@@ -17,6 +17,7 @@ from early_late.studies.arms import Arm, Recipe, Settings
 from early_late.studies.choosing import Study, StudyFolder, require_done
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording
+from early_late.studies.statistics import mean_by_group
 from early_late.studies.trials import Request, Setting, Trials
 from early_late.studies.verdict import conclude, tested
 from early_late.training.checkpoint import load_checkpoint
@@ -135,7 +136,7 @@ class _Runner:
 def _scores_of(run: RunSpec) -> np.ndarray | None:
     if run.folder.summary()["status"] != "finished":
         return None
-    return load_checkpoint(run.folder.checkpoint)["scores"].double().numpy()
+    return mean_by_group(load_checkpoint(run.folder.checkpoint)["scores"].numpy(), run.data.units)
 
 
 def _trivial(run: RunSpec) -> tuple[str, float] | None:
@@ -145,7 +146,7 @@ def _trivial(run: RunSpec) -> tuple[str, float] | None:
 
 def _check_held_out(run: RunSpec) -> None:
     data, split = run.data, run.config.dataset.evaluate_on
-    no_verdict.check_size(split, len(data.held_out))
+    no_verdict.check_size(split, len(np.unique(data.units)))
     labels = data.targets[1]
     if data.source.task == "classification" and len(labels) == len(data.held_out):  # not a sample
         no_verdict.check_classes(split, labels.numpy())

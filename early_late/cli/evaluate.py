@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from early_late.base.console import say, show_table
+from early_late.base.console import say, show_notes, show_table
 from early_late.base.errors import UserError
 from early_late.config.compose import Composer
 from early_late.data.run_data import data_of
@@ -37,6 +37,7 @@ def _evaluate_file(path: Path, composer: Composer) -> int:
     weights, ema = read_weights(path)
     columns = {"Weights": weights} if ema is None else {"Weights": weights, "Their EMA": ema}
     run = _run_to_evaluate(composer)
+    show_notes(run.data.notes)
     loader = Loader(run, run.data, Ranks(pick_device(run.config.device)))
     rows = [[metric.title] for metric in run.metrics]
     model = model_of(run.config, run.data)

@@ -36,6 +36,10 @@ class DatasetConfig(Part):
         None, "By channel, for pixels from 0 to 1. Null: the training split's.", NOT_NEGATIVE
     )
     std: list[float] | None = setting(None, "As `dataset.mean`; give both or neither.", POSITIVE)
+    pad_id: int | None = setting(None, "Pads token ids. Null: the model's own, or 0.", NOT_NEGATIVE)
+    scale_targets: bool | None = setting(
+        None, "Standardise regression targets. Null: unless the model's outputs are bounded."
+    )
     test_fraction: float = argument(
         0.2, "Held out if there is no test split. Tables: 0.3; text: 0.1.", FRACTION
     )

@@ -1,7 +1,9 @@
 """An .npz file of NumPy arrays."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -45,7 +47,12 @@ def load(config: DatasetConfig, task: str) -> Source:
         vocab_size = max(vocab_size, *(int(y.max()) + 1 for y in targets.values()))
     elif task == "regression":
         targets = {name: as_numbers(y) for name, (_, y) in pairs.items()}
-        if _has_channels_last(x) and y.ndim == 4 and y.shape[1:3] == x.shape[1:3]:
+        if (
+            x.dtype == np.uint8
+            and _has_channels_last(x)
+            and y.ndim == 4
+            and y.shape[1:3] == x.shape[1:3]
+        ):
             targets = {name: y.transpose(0, 3, 1, 2).copy() for name, y in targets.items()}
     else:
         labels = {name: one_label_each(y) for name, (_, y) in pairs.items()}
@@ -73,7 +80,7 @@ def as_inputs(x: np.ndarray) -> torch.Tensor:
     """Inputs as a tensor. Examples of uint8 with two axes or more are images, channels first."""
     if x.dtype == np.uint8 and x.ndim == 3:
         x = x[:, None]
-    elif _has_channels_last(x):
+    elif x.dtype == np.uint8 and _has_channels_last(x):
         x = x.transpose(0, 3, 1, 2)
     elif x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2):
         x = x.astype(np.int64)
@@ -82,8 +89,21 @@ def as_inputs(x: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(x[:, None] if x.ndim == 1 else x))
 
 
+def with_channels_first(source: Source) -> Source:
+    """Float images as `load` gives those of uint8, and with them any fields of targets."""
+    moved: dict[str, Any] = {}
+    for name, split in cast(dict[str, TensorSplit], source.splits).items():
+        x, y = split.inputs.numpy(), split.targets
+        if x.dtype.kind == "f" and _has_channels_last(x):
+            if y.ndim == 4 and y.shape[1:3] == x.shape[1:3]:
+                y = y.transpose(0, 3, 1, 2).copy()
+            inputs = split.inputs.permute(0, 3, 1, 2).contiguous()
+            moved[name] = replace(split, inputs=inputs, targets=y, shape=tuple(inputs.shape[1:]))
+    return replace(source, **moved)
+
+
 def _has_channels_last(x: np.ndarray) -> bool:
-    return x.dtype == np.uint8 and x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 3
+    return x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 3
 
 
 def _read(path: Path, group: str | None) -> tuple[dict[str, Pair], np.ndarray | None, list[str]]:

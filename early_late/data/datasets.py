@@ -26,13 +26,14 @@ SPLIT_KEYS = ("test_fraction", "split", "allow_copies")
 IMAGE_KEYS = ("image_size", "channels", "crop_fraction", "stream", "paper_augmentation", "workers")
 COLUMN_KEYS = ("target", "features", "exclude", "categorical", "group", "match_case")
 FORMAT_KEYS = ("separator", "decimal", "thousands", "skip_rows", "encoding", "header", "missing")
+LABELLED_TEXT = 'To classify texts, see "Labelled text" in docs/tasks.md.'
 # Besides the keys that every dataset reads. Any other is refused, and left out of a run's identity.
 KEYS_READ = {
     "folder": ("root", *IMAGE_KEYS, *SPLIT_KEYS),
     "imagenet": ("root", *IMAGE_KEYS, *SPLIT_KEYS),
     "table": ("path", "test_path", *COLUMN_KEYS, *FORMAT_KEYS, *SPLIT_KEYS),
     "arrays": ("path", "group", *SPLIT_KEYS),
-    "text": ("path", "context", "test_fraction"),
+    "text": ("path", "context", "test_fraction", "allow_copies"),
 }
 
 

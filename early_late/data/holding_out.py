@@ -6,22 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import Stream, generator
 from early_late.config.dataset_keys import DatasetConfig
+from early_late.data.leaks import with_gap
 from early_late.data.splits import Source, Split
 
 METHODS = ("random", "ordered", "group")
 FEW_VALUES = 10  # in a column: these are levels, and there are no others between them
 FEW_ROWS = 100  # different ones
 COMMON = 5  # how often chance must give a row for it to count as common
-SAMPLED_PAIRS = 300
-FEWEST_PAIRS = 40
 MORE_THAN_CHANCE = 3  # times as many repeats as independent columns give, before they are copies
-CLOSE = 1 / 2  # of the median distance between examples that are no neighbours
-MORE_CLOSE_PAIRS = 1 / 3  # as a share of all pairs: so many more make neighbours alike
 
 
 def check_group_key(config: DatasetConfig) -> None:
@@ -47,19 +43,11 @@ def source_from(splits: Mapping[str, Split], config: DatasetConfig, **details: A
     return Source(splits["train"], splits.get("test"), splits.get("validation"), config, **details)
 
 
-def split_up(source: Source) -> Source:
+def split_up(source: Source, is_new: bool) -> Source:
     """Hold out a test split where there is none, and keep what training has out of the others."""
     splits, config, notes = source.splits, source.splitting, source.notes
     if config is None:
         return source
-    we_split = len(splits) == 1 or (config.evaluate_on == "validation" and len(splits) == 2)
-    if config.split is None and we_split and neighbours_are_alike(splits["train"]):
-        raise UserError(
-            "Neighbouring examples are far more alike than others, so a random split may leak.\n"
-            "Add dataset.split=ordered for a series in time, dataset.split=group for several "
-            "examples of one subject (in a table, with dataset.group=COLUMN), or "
-            "dataset.split=random if they are only sorted."
-        )
     if config.split == "group" and splits["train"].groups is None:
         raise UserError("This dataset names no groups. Give it a test split of its own instead.")
     if config.allow_copies:
@@ -69,7 +57,8 @@ def split_up(source: Source) -> Source:
         notes.append(f"{repeats:,} examples are copies of others. No copy is on both sides.")
     if len(splits) == 1:
         size = max(1, int(len(train) * config.test_fraction + 1e-9))
-        train, test = hold_out(train, size, config.split_seed, ordered)
+        train, test = hold_out(train, size, config.split_seed, source, is_new)
+        notes.append(f"There is no test split, so {len(test):,} examples are held out.")
         held_out = {"test": test}
     else:
         held_out = {name: splits[name] for name in ("validation", "test") if name in splits}
@@ -86,12 +75,18 @@ def split_up(source: Source) -> Source:
     )
 
 
-def hold_out(examples: Split, size: int, seed: int, ordered: bool) -> tuple[Split, Split]:
+def hold_out(
+    examples: Split, size: int, seed: int, source: Source, is_new: bool
+) -> tuple[Split, Split]:
     """The examples to keep, and about `size` others. Groups and copies go as a whole."""
     units = examples.copies if examples.groups is None else examples.groups
-    if ordered:
-        kept, held = np.split(np.arange(len(examples)), [len(examples) - size])
-    elif units is None or len(np.unique(units)) == len(units):
+    if examples.draws_random:
+        source.notes.append("The examples that we hold out get your training transforms too.")
+    if source.splitting and source.splitting.split == "ordered":
+        start, end = np.split(np.arange(len(examples)), [len(examples) - size])
+        first = examples.subset(start)
+        return with_gap(first, source.notes) if is_new else first, examples.subset(end)
+    if units is None or len(np.unique(units)) == len(units):
         kept, held = stratified(examples.strata(), size, seed)
     else:
         firsts = np.sort(np.unique(units, return_index=True)[1])
@@ -131,11 +126,15 @@ def leaks(examples: Split, seen: list[Split]) -> np.ndarray:
 def without_leaks(examples: Split, name: str, seen: list[Split], notes: list[str]) -> Split:
     """Leave out the examples that leak, and add their number to `notes`."""
     found = leaks(examples, seen)
-    if not found.any():
-        return examples
     relation = "a copy" if examples.groups is None else "a copy or their group"
     place = "training" if len(seen) == 1 else "training or validation"
-    count = f"{found.sum():,} of {len(examples):,} {name} examples have {relation} in {place}"
+    return without(examples, found, f"{name} examples have {relation} in {place}", notes)
+
+
+def without(examples: Split, found: np.ndarray, reason: str, notes: list[str]) -> Split:
+    if not found.any():
+        return examples
+    count = f"{found.sum():,} of {len(examples):,} {reason}"
     if found.mean() > 0.5:
         raise UserError(
             f"{count}, so the result would say nothing about new data.\nHold out other examples. "
@@ -181,34 +180,3 @@ def _repeats_by_chance(rows: np.ndarray, counts: np.ndarray, different: int) -> 
         ~is_common
     ].sum()
     return is_common | others_fit_chance
-
-
-def neighbours_are_alike(examples: Split) -> bool:
-    """Whether examples are far closer to the next one than to others with the same target.
-
-    That is so for windows of a series, frames of a video and measurements of one subject.
-    """
-    targets = examples.known_targets()
-    if len(targets) < len(examples) or examples.coordinates(0) is None:
-        return False
-    targets = targets.reshape(len(targets), -1)[:, 0]
-    rng = np.random.default_rng(0)
-    by_target = np.lexsort((rng.random(len(targets)), targets))
-    samples = []
-    for order in (np.arange(len(targets)), by_target):
-        pairs = np.stack([order[:-1], order[1:]], axis=1)
-        if examples.classes:
-            pairs = pairs[targets[pairs[:, 0]] == targets[pairs[:, 1]]]
-        samples.append(rng.permutation(pairs)[:SAMPLED_PAIRS])
-    if not all(map(len, samples)):
-        return False
-    points = torch.tensor(np.array([examples.coordinates(i) for i in np.vstack(samples).flat]))
-    points = (points / points.std(0)).nan_to_num(0, 0, 0)
-    distances = (points[::2] - points[1::2]).norm(dim=1).split(list(map(len, samples)))
-    neighbours, others = (part[part > 0] for part in distances)  # copies are another matter
-    if min(len(neighbours), len(others)) < FEWEST_PAIRS:
-        return False
-    close = CLOSE * others.median()
-    return bool(
-        (neighbours <= close).float().mean() - (others <= close).float().mean() > MORE_CLOSE_PAIRS
-    )

@@ -39,6 +39,8 @@ def _from_array(array: np.ndarray, shape: tuple[int, ...], holds_pixels: bool) -
     if holds_pixels and array.dtype != np.uint8:
         raise UserError(f"The run was trained on uint8 pixels from 0 to 255, not on {array.dtype}.")
     batch = as_inputs(array)
+    if batch.ndim == 4 and tuple(batch.shape[1:]) != shape:  # floats with the channels last
+        batch = batch.permute(0, 3, 1, 2)
     if tuple(batch.shape[1:]) != shape:
         raise UserError(f"The run takes a batch of examples of shape {shape}, not {array.shape}.")
     return batch

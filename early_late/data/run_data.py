@@ -20,8 +20,10 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import bind_part, find_target
 from early_late.config.schema import AugmentConfig, Config
+from early_late.data.arrays import with_channels_first
 from early_late.data.datasets import KEYS_READ
-from early_late.data.holding_out import cut_up, hold_out, leaks, split_up, without_leaks
+from early_late.data.holding_out import cut_up, hold_out, leaks, split_up, without, without_leaks
+from early_late.data.leaks import independent_units, overlap_of, vetted
 from early_late.data.splits import Inputs, Request, Source, Split, moments
 from early_late.data.user_dataset import source_of
 
@@ -32,7 +34,8 @@ MAX_VALIDATION = 10_000
 class EarlierSplit:
     """A run that has begun keeps its examples, however we would choose them today."""
 
-    file: Path | None = None  # as Data.split_file wrote it
+    # As Data.split_file wrote it. Without one, the split is made again, without leaks.py.
+    file: Path | None = None
     read: Callable[[DatasetConfig], Source] | None = None  # takes the place of today's reading
 
 
@@ -54,6 +57,13 @@ class Data:
         """Of the training and held-out splits, as the task gets them. For large ones, a sample."""
         train, held_out = (s.standardised(s.known_targets()) for s in (self.train, self.held_out))
         return train, held_out
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """A label for each held-out example, which it shares with those that it depends on."""
+        config = self.source.splitting
+        is_ordered = self.source.task == "language" or bool(config and config.split == "ordered")
+        return independent_units(self.held_out, is_ordered)
 
     @cached_property
     def layout(self) -> str:
@@ -119,7 +129,18 @@ _loaded: dict[tuple[str, EarlierSplit | None, str], Data] = {}
 
 def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
     task = find_target("task", config.task.target_path) if config.task.name else None
-    return load_data(config.dataset, getattr(task, "kind", ""), earlier)
+    dataset = config.dataset
+    data = load_data(
+        replace(dataset, pad_id=None, scale_targets=None), getattr(task, "kind", ""), earlier
+    )
+    changes: dict[str, Any] = {"pad_id": dataset.pad_id} if dataset.pad_id else {}
+    if dataset.scale_targets is False:
+        changes |= {"target_mean": torch.zeros(()), "target_std": torch.ones(())}
+    if not changes:
+        return data
+    return replace(
+        data, train=replace(data.train, **changes), held_out=replace(data.held_out, **changes)
+    )
 
 
 def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | None = None) -> Data:
@@ -156,6 +177,9 @@ def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Sou
 
 
 def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None) -> Data:
+    is_new = earlier is None or earlier.file is not None
+    if is_new and config.name == "arrays":
+        source = with_channels_first(source)
     sizes = [len(split) for split in source.splits.values()]
     positions = cut_up(np.arange(sum(sizes), dtype=np.int32), source.splits)
     numbered: dict[str, Any] = {
@@ -167,11 +191,16 @@ def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None)
         train, held_out = (_at(stored[name], source) for name in ("train", "held_out"))
         available = int(stored["available"])
     else:
-        source = split_up(source)
-        train, held_out = _splits(source, config)
+        source = split_up(vetted(source) if is_new else source, is_new)
+        train, held_out = _splits(source, config, is_new)
         available = len(source.train)
+        if is_new and not config.allow_copies:
+            reason = "held-out examples repeat a passage of the training data"
+            held_out = without(held_out, held_out.repeats(train), reason, source.notes)
     if len(train) < 2:
         raise UserError(f"Training needs 2 examples or more, and the splits leave {len(train)}.")
+    if source.task == "language" and any((s.known_targets() < 0).all() for s in (train, held_out)):
+        raise UserError("All labels of a split are -100, so no token counts. Label some.")
     if train.classes:
         _note_unseen_classes(train, held_out, source)
     scaling: dict[str, Any] = {}
@@ -200,7 +229,7 @@ def _at(positions: np.ndarray, source: Source) -> Split:
     return split.subset(positions)
 
 
-def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
+def _splits(source: Source, config: DatasetConfig, is_new: bool) -> tuple[Split, Split]:
     train, available = source.train, len(source.train)
     size = config.train_size or available
     if size > available:
@@ -214,10 +243,9 @@ def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
     wanted = max(1, min(MAX_VALIDATION, size // 6))
     unused = source.train.subset(np.arange(size, min(available, size + MAX_VALIDATION)))
     unseen = np.flatnonzero(~leaks(unused, [train]))
-    if len(unseen) >= wanted:  # unused examples cost the run nothing
+    if len(unseen) >= wanted and not (is_new and overlap_of(train)):  # they cost the run nothing
         return train, unused.subset(unseen)
-    is_ordered = source.splitting is not None and source.splitting.split == "ordered"
-    train, validation = hold_out(train, wanted, config.split_seed, is_ordered)
+    train, validation = hold_out(train, wanted, config.split_seed, source, is_new)
     return train, without_leaks(validation, "validation", [train], source.notes)
 
 

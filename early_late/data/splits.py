@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from early_late.data import augment as augmentations
 
 Inputs = Tensor | dict[str, Tensor]  # a dict goes to the model as keyword arguments
 Batches = Generator[tuple[Inputs, Tensor], None, None]
-MAX_COORDINATES = 4096
+MAX_COORDINATES = 128
 
 
 class Request(NamedTuple):
@@ -41,6 +42,7 @@ class Split(ABC):
     std: Tensor | None = None
     target_mean: Tensor | None = None
     target_std: Tensor | None = None
+    pad_id: int = 0  # fills up token ids of several lengths
     # For each example, a value that it shares with its copies, or with the rest of its group.
     copies: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -77,9 +79,17 @@ class Split(ABC):
         """The mean and standard deviation of the inputs, if they are to be standardised."""
         return None, None
 
-    def coordinates(self, index: int) -> np.ndarray | None:
-        """An example's input as a point, if distances between inputs mean something."""
+    def points(self) -> np.ndarray | None:
+        """A row of `as_points` for each example, if distances between inputs mean something."""
         return None
+
+    def values(self, index: int) -> np.ndarray | None:
+        """An example's input as a flat array, if it may be a window of a longer series."""
+        return None
+
+    def repeats(self, train: Self) -> np.ndarray:
+        """Which examples repeat a part of the training data, without being copies."""
+        return np.zeros(len(self), bool)
 
     def strata(self) -> np.ndarray:
         """The groups that a random split keeps in proportion."""
@@ -107,8 +117,11 @@ class TensorSplit(Split):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def coordinates(self, index: int) -> np.ndarray | None:
-        return as_point(self.inputs[index])
+    def points(self) -> np.ndarray | None:
+        return None if self.inputs.dtype == torch.int64 else as_points(self.inputs.numpy())
+
+    def values(self, index: int) -> np.ndarray | None:
+        return None if self.holds_pixels else self.inputs[index].flatten().numpy()
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.inputs.contiguous().numpy().data)
@@ -173,6 +186,8 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what the user should know about the reading
     task: str = "classification"  # that its targets are for
     vocab_size: int = 0  # where the inputs are token ids
+    is_ragged: bool = False  # whether those differ in length
+    objections: list[str] = field(default_factory=list)  # why no new run should begin on it
     # What data/prediction_inputs.py needs to read further inputs in the same way.
     encoding: dict[str, Any] = field(default_factory=lambda: {"kind": "arrays"})
 
@@ -182,10 +197,15 @@ class Source:
         return {name: split for name, split in named.items() if split is not None}
 
 
-def as_point(example: Tensor) -> np.ndarray | None:
-    if example.dtype == torch.int64:  # token ids are no amounts
-        return None
-    return example.flatten()[:: 1 + example.numel() // MAX_COORDINATES].double().numpy()
+def as_points(examples: np.ndarray) -> np.ndarray:
+    """Up to MAX_COORDINATES values of each example, from the same places in all."""
+    rows = examples.reshape(len(examples), -1)
+    return rows[:, _places(rows.shape[1])].astype(float)
+
+
+@cache
+def _places(count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:MAX_COORDINATES])
 
 
 def send(value: Any, device: torch.device) -> Any:

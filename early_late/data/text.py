@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch
 from early_late.base.errors import UserError
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
-from early_late.data.datasets import holds_our_results, path_of
+from early_late.data.datasets import LABELLED_TEXT, holds_our_results, path_of
 from early_late.data.holding_out import source_from
 from early_late.data.splits import Batches, Request, Source, Split, send
 
@@ -22,6 +22,9 @@ MAX_WINDOWS = 200_000_000
 TARGET_SAMPLE_BYTES = 4_000_000  # for the unigram's score
 NOT_TEXT = {".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".pdf", ".docx", ".epub", ".parquet"}
 NOT_TEXT |= {".png", ".jpg", ".jpeg", ".npy", ".npz", ".pt", ".pyc"}
+RECORDS = {".bin", ".json", ".jsonl", ".csv", ".tsv"}  # their bytes are not the text that they hold
+MIXER = np.uint64(0x9E3779B97F4A7C15)  # any large odd number
+PASSAGE = 64  # bytes; shorter ones recur in any text
 
 
 @dataclass(kw_only=True)
@@ -52,6 +55,34 @@ class TextSplit(Split):
             windows = send(torch.from_numpy(self._windows(self.starts[request.indices])), device)
             yield windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
+    def repeats(self, train: Split) -> np.ndarray:
+        """Any passage of twice PASSAGE bytes holds one of the training blocks that we look for."""
+        context, matches = self.shape[0], []
+        blocks = np.unique(cast(TextSplit, train).starts[:, None] + np.arange(0, context, PASSAGE))
+        blocks = blocks[np.unique(blocks // PASSAGE, return_index=True)[1]]
+        known = np.unique(self._hashes(blocks))
+        for rows in np.array_split(np.arange(len(self)), 1 + len(self) * context // (1 << 22)):
+            places = (self.starts[rows, None] + np.arange(context)).ravel()
+            hashes = self._hashes(places)
+            nearest = known.take(known.searchsorted(hashes), mode="clip")
+            matches.append(places[(hashes == nearest) & (hashes != 0)])
+        begins = np.concatenate(matches)
+        # A passage may reach up to a block further on both sides than the block that matched.
+        first = begins.searchsorted(self.starts - 2 * PASSAGE, "right")
+        return first < begins.searchsorted(self.starts + context + PASSAGE)
+
+    def _hashes(self, starts: np.ndarray) -> np.ndarray:
+        """Of the PASSAGE bytes from each of these places on; 0 where an array ends before."""
+        hashes, begin = np.zeros(len(starts), np.uint64), 0
+        for array in self.arrays:
+            rows = np.flatnonzero((starts >= begin) & (starts <= begin + len(array) - PASSAGE))
+            if len(rows):
+                words: Any = np.ndarray(len(array) - 7, np.uint64, array.data, strides=(1,))
+                for offset in range(0, PASSAGE, 8):
+                    hashes[rows] = hashes[rows] * MIXER + words[starts[rows] - begin + offset]
+            begin += len(array)
+        return hashes
+
     def _windows(self, starts: np.ndarray) -> np.ndarray:
         offsets = np.cumsum([0, *map(len, self.arrays)])
         array_of = np.searchsorted(offsets, starts, side="right") - 1
@@ -67,7 +98,9 @@ def load(config: DatasetConfig, task: str) -> Source:
     if not config.path:
         raise UserError("dataset=text needs dataset.path=FILE, or a folder of files.")
     if task not in ("", "language"):
-        raise UserError(f"dataset=text has no targets for {task}. Use task=language.")
+        raise UserError(
+            f"dataset=text has no targets for {task}. Use task=language.\n{LABELLED_TEXT}"
+        )
     context, test_fraction = cast(int, config.context), config.test_fraction
     files, notes = _text_files(path_of(config.path))
     sizes = {file: file.stat().st_size for file in files}
@@ -110,9 +143,16 @@ def load(config: DatasetConfig, task: str) -> Source:
             "Lower dataset.context, raise dataset.test_fraction, or join small files into one."
         )
     notes.append(f"{begin:,} bytes in {len(files):,} files, in windows of {context}.")
-    return source_from(
+    source = source_from(
         splits, config, notes=notes, task="language", vocab_size=256, encoding={"kind": "text"}
     )
+    records = [file for file in files if file.suffix.lower() in RECORDS]
+    if sum(sizes[file] for file in records) > begin / 2:
+        source.objections.append(
+            f"{records[0]} holds records or token ids, and dataset=text would learn their bytes. "
+            f"Read it in a Dataset of your own (docs/data.md).\n{LABELLED_TEXT}"
+        )
+    return source
 
 
 def _text_files(path: Path) -> tuple[list[Path], list[str]]:

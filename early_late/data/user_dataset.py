@@ -19,13 +19,14 @@ from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig
 from early_late.data import user_items
 from early_late.data.holding_out import copies_among, keys_of, source_from, with_copies
-from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_point, send
+from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_points, send
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task
 
 SPLIT_NAMES = {"train": "train", "validation": "validation", "val": "validation", "test": "test"}
 MAX_READ_BYTES = 2 << 30  # of a larger split, only a sample is read before training
 MAX_KEPT_BYTES = 1 << 30
+EXTRA_SAMPLE = 1000
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Reading:
     stride: int
     content_hash: str
     keys: np.ndarray  # a hash of each item's inputs
+    points: np.ndarray | None  # unless the inputs are token ids
+    is_ragged: bool
     targets: list[np.ndarray]
     shape: tuple[int, ...]  # of the largest first input
     vocab_size: int
@@ -57,9 +60,15 @@ class DatasetSplit(Split):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def coordinates(self, index: int) -> np.ndarray | None:
-        inputs = self.reading.inputs
-        return as_point(inputs[self.indices[index]]) if isinstance(inputs, Tensor) else None
+    def points(self) -> np.ndarray | None:
+        points = self.reading.points
+        return None if points is None or self.is_sampled else points[self.indices]
+
+    def values(self, index: int) -> np.ndarray | None:
+        with seeded(0):
+            inputs, _ = self.reader.read(self.dataset, int(self.indices[index]))
+        first = inputs.get("input_ids", next(iter(inputs.values())))
+        return first.ravel() if first.ndim < 3 else None
 
     def fingerprint(self) -> str:
         content = self.reading.content_hash.encode()
@@ -93,8 +102,11 @@ class DatasetSplit(Split):
         # An evaluation has no seed, and gets the same draws every time.
         with seeded(indices[0] if request.seed is None else request.seed):
             examples = [self.reader.read(self.dataset, index) for index in indices]
-        inputs = user_items.batch_of_inputs([inputs for inputs, _ in examples])
-        return inputs, self.standardised(self._stacked([target for _, target in examples]))
+        inputs = user_items.batch_of_inputs([inputs for inputs, _ in examples], self.pad_id)
+        targets = self._stacked([target for _, target in examples])
+        if self.classes and targets.max() >= len(self.classes):  # the sample had missed this class
+            raise UserError(f"An item has the class {targets.max()}. Give the Dataset `classes`.")
+        return inputs, self.standardised(targets)
 
     def _stacked(self, targets: list[np.ndarray]) -> np.ndarray:
         stacked = user_items.padded(targets)
@@ -127,7 +139,8 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
         for name, dataset in datasets.items()
     }
     if task == "classification":
-        classes = _classes(datasets, [s.known_targets() for s in splits.values()])
+        targets = [split.known_targets() for split in splits.values()]
+        classes = _classes(datasets, [*targets, *map(_targets_between, splits.values())])
         splits = {name: replace(split, classes=classes) for name, split in splits.items()}
     # Many a Dataset has an argument named split, and that key is then its own.
     method = None if "split" in parameters_of("dataset", config) else config.split
@@ -135,6 +148,10 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
     source = source_from(with_copies(splits, _copies(datasets, readings)), config)
     source.task, source.encoding = task, {"kind": "items"}
     source.vocab_size = max(reading.vocab_size for reading in readings.values())
+    source.is_ragged = any(reading.is_ragged for reading in readings.values())
+    with seeded(0):
+        if texts := user_items.text_entries(datasets["train"][0]):
+            source.notes.append(f"The model does not get these entries, which are text: {texts}.")
     if readings["train"].stride > 1:
         source.notes.append(
             f"Identity and the search for copies cover 1 item in {readings['train'].stride:,}."
@@ -142,6 +159,14 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
     if readings["train"].draws_random:
         source.notes.append("Your random transforms also apply where training items are measured.")
     return source
+
+
+def _targets_between(split: DatasetSplit) -> np.ndarray:
+    """Of random items. Every nth item may miss classes that take turns."""
+    count = EXTRA_SAMPLE if split.is_sampled else 1
+    with seeded(0):
+        indices = np.random.randint(len(split), size=count).tolist()
+        return split._stacked([split.reader.read(split.dataset, index)[1] for index in indices])
 
 
 def _copies(datasets: dict[str, Any], readings: dict[str, Reading]) -> np.ndarray:
@@ -183,7 +208,7 @@ def _read(dataset: Any, reader: user_items.Reader) -> Reading:
     stride = 1 + len(dataset) * item_bytes // MAX_READ_BYTES
     keeping = len(dataset) * item_bytes <= MAX_KEPT_BYTES
     content, shapes, highest_id = hashlib.sha256(), set(), -1
-    keys, targets, kept = [], [], []
+    keys, points, targets, kept = [], [], [], []
     with seeded(0):
         random_state = _random_state()
         for index in range(0, len(dataset), stride):
@@ -197,6 +222,8 @@ def _read(dataset: Any, reader: user_items.Reader) -> Reading:
             if ids is not None:
                 highest_target = target.max() if reader.task == "language" else 0
                 highest_id = max(highest_id, ids.max(), highest_target)
+            else:
+                points.append(as_points(np.concatenate([x.ravel() for x in inputs.values()])[None]))
             shapes.add(next(iter(inputs.values())).shape if ids is None else ids.shape)
             targets.append(target.copy())
             if keeping:
@@ -212,6 +239,8 @@ def _read(dataset: Any, reader: user_items.Reader) -> Reading:
         stride=stride,
         content_hash=content.hexdigest(),
         keys=np.array(keys),
+        points=np.concatenate(points) if points else None,
+        is_ragged=len(shapes) > 1,
         targets=targets,
         shape=max(shapes),
         vocab_size=int(highest_id) + 1,

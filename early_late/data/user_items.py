@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from early_late.base.errors import UserError, first_line
+from early_late.data.datasets import LABELLED_TEXT
 from early_late.data.splits import Inputs
 from early_late.data.targets import PADDING, next_tokens
 
@@ -71,9 +72,19 @@ def token_ids(inputs: dict[str, np.ndarray]) -> np.ndarray | None:
     return ids if ids.ndim == 1 and ids.dtype.kind in "iu" else None
 
 
-def batch_of_inputs(examples: list[dict[str, np.ndarray]]) -> Inputs:
+def text_entries(item: Any) -> str:
+    inputs = item[0] if isinstance(item, tuple) else item
+    named = inputs if isinstance(inputs, Mapping) else {}
+    return ", ".join(key for key, value in named.items() if isinstance(value, str))
+
+
+def batch_of_inputs(examples: list[dict[str, np.ndarray]], pad_id: int = 0) -> Inputs:
     """A single input goes to the model by position, and several go by name."""
-    batch = {key: as_input(padded([e[key] for e in examples], 0)) for key in examples[0]}
+    padding = {"input_ids" if "input_ids" in examples[0] else next(iter(examples[0])): pad_id}
+    batch = {
+        key: as_input(padded([e[key] for e in examples], padding.get(key, 0)))
+        for key in examples[0]
+    }
     return next(iter(batch.values())) if len(batch) == 1 else batch
 
 
@@ -118,7 +129,9 @@ def _inputs_and_target(dataset: Any, index: int) -> tuple[dict[str, np.ndarray],
     # Text, such as a file's name, is not for the model.
     inputs = {key: _as_array(value) for key, value in named.items() if not isinstance(value, str)}
     if not inputs:
-        raise UserError("The dataset's inputs are text. Turn them into token ids first.")
+        raise UserError(
+            f"The dataset's inputs are text. Turn them into token ids first.\n{LABELLED_TEXT}"
+        )
     return inputs, None if target is None else _as_array(target)
 
 
@@ -141,6 +154,8 @@ def _padded_on_the_right(inputs: dict[str, np.ndarray], target: np.ndarray | Non
     if ids is None or (target is not None and target.shape != ids.shape):
         raise UserError("task=language needs token ids as inputs, and one label an id or none.")
     is_padding = inputs.get("attention_mask", np.ones(len(ids))) == 0
+    if is_padding.shape != ids.shape:
+        raise UserError("attention_mask needs one value a token. The model makes its causal mask.")
     labels = (ids if target is None else target).astype(np.int64)
     labels[is_padding | (labels < 0)] = PADDING
     order = np.argsort(is_padding, kind="stable")

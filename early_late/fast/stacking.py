@@ -41,7 +41,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "c6d21921ce"
+CHECKED_AGAINST = "9c07bb62f7"
 
 _trials: dict[str, bool] = {}  # their outcomes, which hold for every seed and schedule
 _refusals: list[str] = []  # the errors that ended a trial

@@ -1,8 +1,9 @@
 """One trial of a model before training: does it fit, and can its runs be compared and resumed?"""
 
+import inspect
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -43,6 +44,9 @@ def try_model(config: Config, data: Data, task: Task) -> tuple[nn.Module, list[s
         if not _are_equal(dict(twin.named_buffers()), twins_buffers):
             raise _shares_weights(label)  # such as a frozen BatchNorm, whose statistics still move
         _check_state(label, model, twin, inputs)
+        _check_nothing_is_ignored(label, model, inputs)
+        if data.source.task == "language":
+            _check_causal(label, model, inputs)
         return model, notes + _check_dropout(config, model, sites, inputs)
 
 
@@ -52,7 +56,7 @@ def start_of(config: Config, data: Data) -> list[float]:
     This shows what no hash of code can, such as a file that the model reads.
     """
     model = model_of(replace(config, seed=0, schedule=ScheduleConfig("none")), data)
-    _nudge(parameter for parameter in model.parameters() if not parameter.any())  # they hide layers
+    wake(model)
     inputs, _ = trial_batch(config, data)
     in_evaluation = sample_outputs(model.eval(), inputs, START_VALUES)
     model.train()
@@ -61,6 +65,39 @@ def start_of(config: Config, data: Data) -> list[float]:
             layer.eval()  # on two examples, it would blow up rounding errors
     values = torch.cat([in_evaluation, sample_outputs(model, inputs, START_VALUES)])
     return [float(f"{value:.5g}") for value in values.nan_to_num(0, 0, 0).tolist()]
+
+
+@torch.no_grad()
+def wake(model: nn.Module) -> None:
+    """Give values to weights that start at zero, since they hide the layers behind them."""
+    with seeded(0):
+        for parameter in model.parameters():
+            if parameter.requires_grad and not parameter.any():
+                parameter.normal_(std=0.1)
+
+
+@torch.no_grad()
+def _check_nothing_is_ignored(label: str, model: nn.Module, inputs: Inputs) -> None:
+    """Refuse an entry of the items that the model swallows, and a loss that we would not add."""
+    outputs = call(model, inputs)
+    for name in outputs if isinstance(outputs, Mapping) else ():
+        if name.endswith("_loss") and torch.is_tensor(outputs[name]):
+            raise UserError(
+                f"{label} gives an {name}, which training would leave out.\nTurn that off, or keep "
+                "your own training loop and use early_late.diagnose."
+            )
+    if not isinstance(inputs, dict):
+        return
+    for key in inputs.keys() - inspect.signature(model.forward).parameters.keys():
+        try:
+            without_it = outputs_of(model, {name: inputs[name] for name in inputs if name != key})
+        except Exception:  # it may fail in any way, since it needs that entry
+            continue
+        if torch.equal(without_it, outputs_of(model, inputs)):
+            raise UserError(
+                f"{label} ignores the items' {key}. Remove it. To leave tokens out of the loss, "
+                "give them the label -100."
+            )
 
 
 def _check_builds(label: str, model: nn.Module, twin: nn.Module) -> None:
@@ -83,6 +120,7 @@ def _shares_weights(label: str) -> UserError:
 
 def _imitate_training(model: nn.Module, inputs: Inputs) -> None:
     """Change the weights, make a pass, and move on whatever counts the passes."""
+    wake(model)
     _nudge(model.parameters())
     counters = _counters(model)
     outputs_of(model, inputs)
@@ -207,8 +245,6 @@ def check_fit(config: Config, data: Data, task: Task, model: nn.Module) -> str:
     parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
     if not parameters:
         raise UserError(f"{label} has no parameters to train.")
-    if data.source.task == "language":
-        _check_causal(label, model, inputs)
     return f"{label}: {parameters:,} parameters."
 
 

@@ -11,7 +11,7 @@ from early_late.studies.trials import Setting, Trials
 # With fewer, a t interval over examples that are each right or wrong does not hold.
 MIN_EXAMPLES = 30
 MIN_OUTSIDE_LARGEST_CLASS = 10
-MORE_DATA = "Hold out more examples, or bring more data."
+MORE_DATA = "Hold out more, or bring more data."
 
 
 class NoVerdict(UserError):
@@ -22,7 +22,8 @@ class NoVerdict(UserError):
 def check_size(split: str, examples: int) -> None:
     if examples < MIN_EXAMPLES:
         raise NoVerdict(
-            f"the {split} split has {examples} examples, too few to tell two settings apart.",
+            f"the {split} split has {examples} examples or groups that are independent, too few to "
+            "tell two settings apart.",
             f"It needs {MIN_EXAMPLES} or more. {MORE_DATA}",
         )
 

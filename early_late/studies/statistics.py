@@ -88,6 +88,12 @@ def difference_over_examples(gains: np.ndarray) -> Difference:
     return _from_error(float(gains.mean()), variance, seeds, freedom)
 
 
+def mean_by_group(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """One score for each group, since the examples of one are not independent."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    return np.bincount(group_of, scores) / sizes
+
+
 def holm(p_values: Sequence[float]) -> list[float]:
     """Adjusted p-values that bound the chance of any false claim. NaNs are not counted."""
     p = np.array(p_values, dtype=float)

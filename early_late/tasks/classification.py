@@ -13,6 +13,7 @@ from early_late.tasks.task import Task, tensor_of
 ACCURACY = Metric("accuracy", "accuracy", higher_is_better=True, unit="%", digits=".2f")
 BALANCED = Metric("balanced_accuracy", "balanced accuracy", True, unit="%", digits=".2f")
 TOP_5 = Metric("top5_accuracy", "top-5 accuracy", True, unit="%", digits=".2f")
+MAX_LOGITS = 1 << 22  # that the trivial predictor holds at once
 
 
 class Classification(Task):
@@ -68,7 +69,9 @@ class Classification(Task):
     def trivial_scores(self, train_targets: Tensor, test_targets: Tensor) -> dict[str, float]:
         # Half a count more, so that a class that training never saw has a finite loss.
         logits = (train_targets.bincount(minlength=self.classes) + 0.5).log()
-        return self.means(self.scores(logits.expand(len(test_targets), -1), test_targets))
+        parts = test_targets.split(1 + MAX_LOGITS // self.classes)
+        scores = [self.scores(logits.expand(len(part), -1), part) for part in parts]
+        return self.means({name: torch.cat([part[name] for part in scores]) for name in scores[0]})
 
     def check_outputs(self, outputs: Any, targets: Tensor) -> None:
         shape, needed = tuple(tensor_of(outputs).shape), (len(targets), self.classes)

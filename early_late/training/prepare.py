@@ -12,6 +12,7 @@ from early_late.config.schema import Config
 from early_late.config.settings import walk
 from early_late.data.run_data import Data, EarlierSplit, data_of
 from early_late.models.build import label_of, memory_bytes
+from early_late.models.needs import fill_in_needs
 from early_late.models.setup import model_of
 from early_late.models.trial import check_fit, start_of, try_model
 from early_late.store.folder import RunFolder
@@ -73,6 +74,10 @@ def prepare(
     if config.eval_every is None:
         config.eval_every = min(1.0, epochs / POINTS_IN_A_CURVE)
     config.warmup_epochs = _warmup_epochs(config, epochs)
+    needs = []
+    if earlier_split is None or earlier_split.file:  # or else the run has begun without them
+        needs = fill_in_needs(config, data)
+        data = data_of(config, earlier_split)
     rate_at = prepare_parts.schedule(config, epochs, steps_per_epoch)
     task, metrics = prepare_parts.task(config, data)
     if for_training:
@@ -84,7 +89,13 @@ def prepare(
     prepare_parts.check_optimizer(config, model)
     fill_in_probe(config, data, model)
 
-    notes = [*data.notes, *batch_notes, _describe(config, data, steps_per_epoch), *model_notes]
+    notes = [
+        *data.notes,
+        *needs,
+        *batch_notes,
+        _describe(config, data, steps_per_epoch),
+        *model_notes,
+    ]
     if config.gde.enabled:
         notes.append(describe_probe(config, data))
     if config.ema_decay:

@@ -33,7 +33,7 @@ def data_of(*options):
 
 
 def inputs_of(split):
-    return [split.coordinates(index).tobytes() for index in range(len(split))]
+    return [point.tobytes() for point in split.points()]
 
 
 def write_table(x, y, name="data.csv", **others):
@@ -139,7 +139,7 @@ def test_windows_of_a_series_ask_for_a_split_and_are_held_out_in_order(refused, 
     assert "dataset.split=ordered" in refused("train", *options)
     for more, rows in (([], x[480:]), ([VALIDATION], x[400:480])):
         held_out = data_of(*options, "dataset.split=ordered", *more).held_out
-        assert np.allclose([held_out.coordinates(i) for i in range(len(held_out))], rows)
+        assert np.allclose(held_out.points(), rows)
     assert len(data_of(*options, "dataset.split=random").held_out) == 120
 
 

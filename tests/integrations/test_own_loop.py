@@ -150,6 +150,7 @@ def test_a_trial_that_diverges_is_survived(fate):
         (lambda trial: {"loss": 1}, {}, "returned a dict"),
         (lambda trial: np.ones((40, 2)), {}, r"shape \(40, 2\)"),
         (lambda trial: made_up(trial, round(120 * trial.lr_factor)), {}, "the same examples"),
+        (lambda trial: (np.ones(40), [1, 2]), {}, "one group for each score"),
         (lambda trial: int("bug"), {}, "invalid literal"),
         (lambda trial: trial.scheduler(nn.Linear(2, 2), 9), {}, "nothing to schedule"),
         (lambda trial: print(trial) or np.ones(40), {}, "never read trial.split"),
@@ -170,6 +171,20 @@ def test_six_examples_get_no_verdict_after_one_trial(capsys):
     verdict = diagnose(partial(made_up, examples=6), higher_is_better=True, output_dir="out")
     assert verdict.regime is None
     assert "validation split has 6 examples" in Path("out/report.html").read_text()
+
+
+@pytest.mark.usefixtures("no_report")
+def test_copies_within_a_group_do_not_narrow_the_interval():
+    def in_groups(trial, groups=40):
+        return made_up(trial, groups).repeat(5), [
+            f"patient {n:02}" for n in range(groups) for _ in "12345"
+        ]
+
+    plain = diagnose(made_up, higher_is_better=True, output_dir="plain")
+    grouped = diagnose(in_groups, higher_is_better=True, output_dir="grouped")
+    assert grouped.text == plain.text
+    few = diagnose(partial(in_groups, groups=20), higher_is_better=True, output_dir="few")
+    assert few.regime is None
 
 
 class Shared(nn.Module):

@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - override /model: gpt_micro
+
 dataset:
   name: text
   test_fraction: 0.1

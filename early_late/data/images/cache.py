@@ -13,7 +13,7 @@ import torch
 from early_late.base.files import make_folder, replacing
 from early_late.data.holding_out import keys_of
 from early_late.data.images.decoding import FileSplit, range_of_wide_pixels
-from early_late.data.splits import TensorSplit
+from early_late.data.splits import TensorSplit, as_points
 
 MAX_READ_BYTES = 2 << 30  # of a larger set, only a sample is read before training
 
@@ -68,13 +68,21 @@ def decoded(files: FileSplit) -> TensorSplit:
 
 def checked(files: FileSplit) -> FileSplit:
     """Find unreadable images and copies by decoding every file. In a large set, compare bytes."""
+
+    def keys_and_pixels() -> np.ndarray:
+        parts = (
+            (keys_of([x.tobytes()]).view(np.uint8), as_points(x[None])[0])
+            for x in _decode_all(files)
+        )
+        return np.array([np.concatenate(pair).astype(np.uint8) for pair in parts])
+
     if _total_bytes(files) <= MAX_READ_BYTES:
-        contents = (image.tobytes() for image in _decode_all(files))
-    elif files.config.allow_copies:
-        return files
-    else:
-        contents = (files.path(index).read_bytes() for index in range(len(files)))
-    return replace(files, copies=_cached(files, "keys", lambda: keys_of(contents)))
+        keys, pixels = np.hsplit(_cached(files, "points", keys_and_pixels), [8])
+        return replace(files, copies=keys.copy().view(np.uint64)[:, 0], pixels=pixels)
+    if files.config.allow_copies:
+        return replace(files, is_sampled=True)
+    contents = (files.path(index).read_bytes() for index in range(len(files)))
+    return replace(files, is_sampled=True, copies=_cached(files, "keys", lambda: keys_of(contents)))
 
 
 def _cached(files: FileSplit, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:

@@ -19,7 +19,7 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
 from early_late.data.augment import distort, erase, mix, papers_randaugment
-from early_late.data.splits import Batches, Request, Split, as_point, moments
+from early_late.data.splits import Batches, Request, Split, moments
 from early_late.data.streaming import streamed
 
 STATISTICS_SAMPLE = 1000
@@ -80,7 +80,7 @@ def as_tensor(image: Image.Image) -> Tensor:
 
 @dataclass(kw_only=True)
 class FileSplit(Split):
-    per_example = ("paths", "digests", "targets")
+    per_example = ("paths", "digests", "targets", "pixels")
     stored_name = "FileSplit"
 
     config: DatasetConfig
@@ -89,12 +89,13 @@ class FileSplit(Split):
     paths: np.ndarray
     digests: np.ndarray
     targets: np.ndarray
+    pixels: np.ndarray | None = None  # a few of each image, once all have been decoded
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def coordinates(self, index: int) -> np.ndarray | None:
-        return as_point(self.plain(index))
+    def points(self) -> np.ndarray | None:
+        return self.pixels
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.digests.tobytes() + self.targets.tobytes())

@@ -37,7 +37,13 @@ def load(config: DatasetConfig) -> Source:
     examples = image_cache.checked(files) if stream else image_cache.decoded(files)
     rows = cut_up(np.arange(len(files)), scanned)
     splits = {name: examples.subset(rows[name]) for name in scanned}
-    return source_from(splits, config, notes=_notes(layout, files), encoding=files.encoding())
+    return source_from(
+        splits,
+        config,
+        notes=_notes(layout, files),
+        encoding=files.encoding(),
+        objections=layout.objections,
+    )
 
 
 def is_large(*splits: FileSplit) -> bool:

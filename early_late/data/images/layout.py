@@ -27,6 +27,7 @@ Classes = dict[str, Path]  # each with its folder
 class Layout:
     cache: Path  # which may lie among the data
     unused: set[str] = field(default_factory=set)  # folders, each with the reason
+    objections: list[str] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)  # files that are no images
 
     def splits_in(self, root: Path) -> dict[str, Classes]:
@@ -43,7 +44,15 @@ class Layout:
         for split, folder in folders.items():
             inner = self._unwrapped(folder)
             classes = self._data_folders(inner)
-            if classes or split == "train":
+            # Tiny ImageNet keeps them in val/images/.
+            is_flat = not classes or (list(classes) == ["images"] and split != "train")
+            if split == "validation" and is_flat and any(map(is_image, map(str, inner.rglob("*")))):
+                self.objections.append(
+                    f"The images in {folder} are not sorted by class, so they cannot be scored.\n"
+                    "Move each into a folder named as its class is in train/. ImageNet lists the "
+                    "classes in its devkit, and Tiny ImageNet in val_annotations.txt."
+                )
+            if not is_flat or split == "train":
                 splits[split], folders[split] = classes, inner
                 self.strays += [p for p in inner.iterdir() if is_visible(p.name) and p.is_file()]
             else:

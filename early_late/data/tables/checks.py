@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from early_late.base.errors import UserError, listed
+from early_late.data.datasets import LABELLED_TEXT
 from early_late.data.tables.columns import Column, cells_of, grouped_by, read_numbers
 from early_late.data.tables.csv_file import CsvFile, Format
 from early_late.data.targets import look_like_classes
@@ -32,8 +33,13 @@ def check_numbers(column: Column) -> None:
     if (np.abs(column.values) > np.finfo(np.float32).max).any():
         raise UserError(f"{column.name!r} holds an infinite value. Correct or empty that cell.")
     if column.unreadable:
+        cells = (
+            "has cells that we cannot read as numbers, such as"
+            if column.gaps.all()
+            else "holds numbers, but also"
+        )
         raise UserError(
-            f"{column.name!r} holds numbers, but also {column.unreadable}.\nCorrect it, or set "
+            f"{column.name!r} {cells} {column.unreadable}.\nCorrect it, or set "
             "dataset.decimal or dataset.thousands. If it means a gap, list it in dataset.missing, "
             "with NA and any others. Or list the column in dataset.categorical or dataset.exclude."
         )
@@ -105,7 +111,7 @@ def check_identifier(column: Column, rows: int, chosen: bool) -> None:
         if count > min(MAX_CATEGORIES, max(10, len(values) / 2)):
             raise UserError(
                 f"{column.name!r} looks like an identifier, with {count:,} different values. "
-                "List it in dataset.exclude."
+                f"List it in dataset.exclude.\n{LABELLED_TEXT}"
             )
     elif not chosen and _counts_rows(values):
         raise UserError(
@@ -119,7 +125,9 @@ def _counts_rows(values: np.ndarray) -> bool:
         return False
     distinct = pd.unique(values)
     if len(distinct) < 0.9 * len(values):
-        return len(distinct) >= 20 and (np.diff(values) == 1).mean() > 0.9  # it starts again
+        peaks = values[:-1][np.diff(values) < 0]  # where it starts again
+        is_periodic = len(peaks) > 1 and peaks.min() >= 0.9 * peaks.max()  # as the hour of day is
+        return len(distinct) >= 20 and (np.diff(values) == 1).mean() > 0.9 and not is_periodic
     rising = (np.diff(distinct) > 0).mean()
     is_shuffled_count = len(distinct) == len(values) and np.ptp(values) < 2 * len(values)
     return rising > 0.95 or rising < 0.05 or is_shuffled_count

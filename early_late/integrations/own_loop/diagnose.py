@@ -43,6 +43,7 @@ def diagnose(
     Args:
         train: trains a new model as the Trial says, and returns its score on `trial.split`: one
             for each example, always in the same order, or a single number. NaN means diverged.
+            Where examples depend on each other, return (scores, groups).
         higher_is_better: true for an accuracy, false for a loss.
         output_dir: for the scores, the verdict and the report. The same call resumes from it.
         rate, kind: as in DropoutScheduler. The search also tries twice the rate.

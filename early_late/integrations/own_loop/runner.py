@@ -16,6 +16,7 @@ from early_late.integrations.own_loop.store import ScoreStore
 from early_late.integrations.own_loop.trial import Trial
 from early_late.studies import no_verdict
 from early_late.studies.sentences import Wording
+from early_late.studies.statistics import mean_by_group
 from early_late.studies.trials import Request
 
 DIVERGED_ABOVE = 1e100  # the square of a larger score may overflow
@@ -131,6 +132,15 @@ def _has_finished(scores: Any) -> bool:
 
 
 def _as_scores(result: Any) -> np.ndarray:
+    if isinstance(result, tuple) and len(result) == 2:
+        scores, groups = _as_scores(result[0]), result[1]
+        groups = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups)
+        if groups.shape != scores.shape:
+            raise UserError(
+                f"train returned {len(scores)} scores, and groups of shape {groups.shape}.\n"
+                "Give one group for each score."
+            )
+        return mean_by_group(scores, groups)
     wanted = "It must return a number, or one for each held-out example."
     if hasattr(result, "detach"):  # a tensor, on any device
         result = result.detach().cpu().double()

@@ -1,4 +1,4 @@
-"""Which stored runs need their data read as an earlier release read it."""
+"""Which stored runs need their data read and split as an earlier release did."""
 
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.run_data import EarlierSplit
@@ -10,4 +10,4 @@ def earlier_reading(config: DatasetConfig, description: dict) -> EarlierSplit | 
         from early_late.store.migrations.first_release_data import load  # pandas is a slow import
 
         return EarlierSplit(read=load)
-    return None
+    return EarlierSplit() if description.get("format_version") in (1, 2) else None
