@@ -9,34 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
 
-from early_late.store.folder import FINAL, PACKAGES, Row, metric_columns
-from early_late.store.identity import CODE, OUR_SOURCE, START, Identity, changed_code, digest
+from early_late.store.folder import FINAL, PACKAGES, metric_columns
+from early_late.store.identity import OUR_SOURCE, changed_code, digest
 from early_late.store.migrations.records import is_earlier_event_file
 from early_late.training.checkpoint import save_checkpoint
-from early_late.training.history import History
 from early_late.training.screen import epoch_line
 from early_late.training.sources import our_code
+from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 
 SUFFIX = ".early-late"
-GRADIENT_TAGS = {
-    "gde": "gradients/gde",
-    "gde_masks_off": "gradients/gde_masks_off",
-    "gdv": "gradients/gdv",
-    "gradient_norm": "gradients/norm",
-    "distance": "gradients/distance",
-    "gde_standard_error": "gradients/gde_standard_error",
-    "gradient_noise": "gradients/noise",
-    "whole_set_norm": "gradients/whole_set_norm",
-    "whole_set_cosine": "gradients/whole_set_cosine",
-    "reference_size": "gradients/reference_size",
-}
 RATE_POINTS = 60  # over the run, and as many again before the cutoff
 
 
 class RunLog:
+    """TensorBoard's events are a view of the CSV rows, and are written anew at each resume."""
+
     def __init__(self, trainer: Trainer, stack_size: int) -> None:
         self.trainer, self.run, self.history = trainer, trainer.run, trainer.history
         self.folder = trainer.run.folder
@@ -45,22 +34,22 @@ class RunLog:
         self.status = "running"  # as last saved
         self.earlier_versions = self._earlier_versions()
         self.ignored_code_changes = self._ignored_code_changes()
-        self.epochs_logged = len(self.history.epochs)
         self.folder.write_config(self.run.config)
         self.folder.write_summary(self._summary())
-        self.folder.note(
-            *([f"Resumed at step {trainer.step}."] if trainer.step else self.run.notes)
-        )
-        self.tensorboard = TensorBoardLog(self.history)
-        self.tensorboard.update(trainer.step)
+        notes = [f"Resumed at step {trainer.step}."] if trainer.step else self.run.notes
+        self.folder.note(*notes)
+        self.tensorboard = _new_tensorboard(self.run)
+        self.rate_steps = _rate_steps(self.run)  # those not yet plotted
+        self.epochs_logged = self.gradients_logged = 0
+        self._plot_new_rows()
 
     def update(self) -> None:
         """Log the rows that are new, and save a run that has ended."""
-        if not self.tensorboard.is_up_to_date():
-            self.tensorboard.update(self.trainer.step)
-            for row in self.history.epochs[self.epochs_logged :]:
-                self.folder.note(epoch_line(row, self.run))
-            self.epochs_logged = len(self.history.epochs)
+        new_epochs = self.history.epochs[self.epochs_logged :]
+        for row in new_epochs:
+            self.folder.note(epoch_line(row, self.run))
+        if new_epochs or len(self.history.gradients) > self.gradients_logged:
+            self._plot_new_rows()
         if self.history.status in FINAL:
             self.save()
 
@@ -72,7 +61,7 @@ class RunLog:
         self.history.seconds += (now - self.clock) / self.stack_size
         self.clock = now
         # The summary comes last: a run that it calls finished has all its files.
-        self.tensorboard.writer.flush()
+        self.tensorboard.flush()
         save_checkpoint(self.trainer)
         self.folder.write_rows("epochs.csv", self.history.epochs, self.run.metrics)
         self.folder.write_rows("gradients.csv", self.history.gradients, self.run.metrics)
@@ -80,6 +69,23 @@ class RunLog:
 
     def close(self) -> None:
         self.tensorboard.close()
+
+    def _plot_new_rows(self) -> None:
+        run, history, plot = self.run, self.history, self.tensorboard.add_scalar
+        while self.rate_steps and self.rate_steps[0] <= self.trainer.step:
+            step = self.rate_steps.pop(0)
+            plot("schedule/dropout_rate", run.rate_at(step), step)
+            plot("schedule/learning_rate", run.lr_at(step), step)
+        for row in history.epochs[self.epochs_logged :]:
+            step = run.steps(row["epoch"])
+            for name in (metric.name for metric in run.metrics):
+                plot(f"{name}/train", row[f"train_{name}"], step)
+                plot(f"{name}/{run.config.dataset.evaluate_on}", row[f"test_{name}"], step)
+        for row in history.gradients[self.gradients_logged :]:
+            for column in row.keys() - {"step", "dropout_rate"}:
+                if column != "whole_set_cosine" or run.config.gde.cosine:
+                    plot(f"gradients/{column.removeprefix('gradient_')}", row[column], row["step"])
+        self.epochs_logged, self.gradients_logged = len(history.epochs), len(history.gradients)
 
     def _summary(self) -> dict[str, Any]:
         config = self.run.config
@@ -143,71 +149,22 @@ def _versions() -> dict[str, str]:
     return versions | {OUR_SOURCE: digest(our_code())}
 
 
-class TensorBoardLog:
-    """The events are a view of the CSV rows, and are written anew at each resume."""
-
-    def __init__(self, history: History) -> None:
-        self.history, self.run = history, history.run
-        run = history.run
-        for path in run.folder.path.iterdir():
-            if path.name.endswith(SUFFIX) or is_earlier_event_file(path.name):
-                path.unlink()
-        self.writer = SummaryWriter(
-            run.folder.path, max_queue=1000, flush_secs=2, filename_suffix=SUFFIX
-        )
-        # Only the start of the session: add_hparams would add a second run, or erase a curve.
-        self.writer._get_file_writer().add_summary(hparams(_sortable(run.identity), {})[1])
-        charts = {
-            run.metric.heading(): ["Multiline", [f"{run.metric.name}/.*"]],
-            "Gradient direction error": ["Multiline", ["gradients/gde$"]],
-            "Dropout rate": ["Multiline", ["schedule/dropout_rate"]],
-        }
-        self.writer.add_custom_scalars({"Early and late dropout": charts})
-
-        self.epoch_tags = {
-            f"{split}_{metric.name}": f"{metric.name}/{shown}"
-            for metric in run.metrics
-            for split, shown in (("train", "train"), ("test", run.config.dataset.evaluate_on))
-        }
-        self.epochs_written = self.gradients_written = 0
-        last, cutoff = run.total_steps - 1, run.cutoff_step
-        marks = [
-            *np.linspace(0, last, RATE_POINTS),
-            *np.linspace(0, cutoff, RATE_POINTS),
-            cutoff - 1,
-        ]
-        self.rate_steps = sorted({round(step) for step in marks if 0 <= step <= last})
-
-    def is_up_to_date(self) -> bool:
-        rows = len(self.history.epochs) + len(self.history.gradients)
-        return rows == self.epochs_written + self.gradients_written
-
-    def update(self, step: int) -> None:
-        while self.rate_steps and self.rate_steps[0] <= step:
-            at = self.rate_steps.pop(0)
-            self.writer.add_scalar("schedule/dropout_rate", self.run.rate_at(at), at)
-            self.writer.add_scalar("schedule/learning_rate", self.run.lr_at(at), at)
-        for row in self.history.epochs[self.epochs_written :]:
-            self._add(row, self.epoch_tags, self.run.steps(row["epoch"]))
-        for row in self.history.gradients[self.gradients_written :]:
-            self._add(row, GRADIENT_TAGS, int(row["step"]))
-        self.epochs_written = len(self.history.epochs)
-        self.gradients_written = len(self.history.gradients)
-
-    def close(self) -> None:
-        self.writer.close()
-
-    def _add(self, row: Row, tags: dict[str, str], step: int) -> None:
-        for column, tag in tags.items():
-            if column != "whole_set_cosine" or self.run.config.gde.cosine:
-                self.writer.add_scalar(tag, row[column], step)
+def _new_tensorboard(run: RunSpec) -> SummaryWriter:
+    for path in run.folder.path.iterdir():
+        if path.name.endswith(SUFFIX) or is_earlier_event_file(path.name):
+            path.unlink()
+    writer = SummaryWriter(run.folder.path, max_queue=1000, flush_secs=2, filename_suffix=SUFFIX)
+    charts = {
+        run.metric.heading(): ["Multiline", [f"{run.metric.name}/.*"]],
+        "Gradient direction error": ["Multiline", ["gradients/gde$"]],
+        "Dropout rate": ["Multiline", ["schedule/dropout_rate"]],
+    }
+    writer.add_custom_scalars({"Early and late dropout": charts})
+    return writer
 
 
-def _sortable(identity: Identity) -> dict[str, float | str]:
-    """HParams cannot sort a key that is a number in one run and text, or "None", in another."""
-    values: dict[str, float | str] = {}
-    for key, value in identity.items():
-        is_number = isinstance(value, int | float) and key != "gde.reference_size"  # or "all"
-        if value is not None and key not in (*CODE, START):
-            values[key] = value if is_number else str(value)
-    return values
+def _rate_steps(run: RunSpec) -> list[int]:
+    """The steps at which the drop rate and the learning rate are plotted."""
+    last, cutoff = run.total_steps - 1, run.cutoff_step
+    marks = [*np.linspace(0, last, RATE_POINTS), *np.linspace(0, cutoff, RATE_POINTS), cutoff - 1]
+    return sorted({round(step) for step in marks if 0 <= step <= last})

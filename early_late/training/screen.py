@@ -24,17 +24,14 @@ def epoch_line(row: Row, run: RunSpec) -> str:
 def show_metrics(values: Row, run: RunSpec) -> None:
     held_out, metrics = run.config.dataset.evaluate_on, run.metrics[::-1]
 
-    def row(title: str, numbers: dict, prefix: str, shown: list) -> list[str]:
-        return [
-            title,
-            *(m.spell(numbers[f"{prefix}_{m.name}"]) if m in shown else "" for m in metrics),
-        ]
+    def row(title: str, numbers: dict, prefix: str) -> list[str]:
+        columns = {metric: f"{prefix}_{metric.name}" for metric in metrics}
+        return [title, *(m.spell(numbers[c]) if c in numbers else "" for m, c in columns.items())]
 
-    rows = [row("train", values, "train", metrics), row(held_out, values, "test", metrics)]
-    if run.metric.column(at_best_epoch=True) in values:
-        # Only that metric, since another may be best in another epoch.
-        rows.append(row(f"{held_out}, best epoch", values, "best_test", [run.metric]))
+    rows = [row("train", values, "train"), row(held_out, values, "test")]
+    best = run.metric.column(at_best_epoch=True)  # another metric may be best in another epoch
+    if best in values:
+        rows.append(row(f"{held_out}, best epoch", {best: values[best]}, "best_test"))
     if run.trivial:
-        known = [metric for metric in metrics if metric.column() in run.trivial]
-        rows.append(row(f"{held_out}, {run.trivial['name']}", run.trivial, "test", known))
+        rows.append(row(f"{held_out}, {run.trivial['name']}", run.trivial, "test"))
     show_table(["Dropout off", *(metric.title for metric in metrics)], rows)

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import PENGUINS, ROOT, prepared, summary, train_in
+from helpers import PENGUINS, ROOT, summary
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
-from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from early_late.base.console import console, show_table
 from early_late.report import paper
@@ -318,15 +317,3 @@ def test_tensorboard_gets_a_run_for_each_arm_and_loses_it_with_its_data(run, cut
         shutil.rmtree(folder)
     run("report", "out")
     assert [path.name for path in Path("out/tensorboard").rglob("*")] == ["none", "notes.txt"]
-
-
-def test_no_hparam_is_a_number_in_one_run_and_text_in_another():
-    options = (["gde.reference_size=all"], ["gde.reference_size=64", "clip_grad_norm=1"])
-    kinds = {}
-    for overrides in options:
-        [folder] = train_in("out", [prepared(*PENGUINS, *overrides)])
-        [content] = EventAccumulator(str(folder)).Reload().PluginTagToContent("hparams").values()
-        for key, value in parse_session_start_info_plugin_data(content).hparams.items():
-            kinds.setdefault(key, set()).add(value.WhichOneof("kind"))
-    assert kinds["clip_grad_norm"] == {"number_value"}
-    assert all(len(seen) == 1 for seen in kinds.values())
