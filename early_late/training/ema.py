@@ -3,20 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+import torch
+from torch import Tensor, nn
 
 
 class WeightEMA:
     """It copies the tensors and not the model, which may hold things that cannot be copied."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model = model
-        self.average = AveragedModel(self._weights(), multi_avg_fn=get_ema_multi_avg_fn(decay))
-        self.update()  # torch's first update only copies, so we start from the initial weights
+        self.model, self.decay = model, decay
+        self.average = [weight.clone() for weight in self._weights()]
 
     def update(self) -> None:
-        self.average.update_parameters(self._weights())
+        torch._foreach_lerp_(self.average, self._weights(), 1 - self.decay)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -28,16 +27,14 @@ class WeightEMA:
             self._swap()
 
     def _swap(self) -> None:
-        for live, averaged in zip(self._weights(), self.average.parameters(), strict=True):
+        for live, averaged in zip(self._weights(), self.average, strict=True):
             held = live.clone()
             live.copy_(averaged)
             averaged.copy_(held)
 
-    def _weights(self) -> nn.ParameterList:
+    def _weights(self) -> list[Tensor]:
         """Views of the parameters and BatchNorm's statistics. Masks and indices have no mean."""
-        tensors = [*self.model.parameters()] + [
-            buffer
-            for name, buffer in self.model.named_buffers()
-            if name.endswith(("running_mean", "running_var"))
-        ]
-        return nn.ParameterList(nn.Parameter(t.detach(), requires_grad=False) for t in tensors)
+        buffers = self.model.named_buffers()
+        statistics = [b for name, b in buffers if name.endswith(("running_mean", "running_var"))]
+        tensors = [*self.model.parameters(), *statistics]
+        return [t.detach() for t in tensors if t.is_floating_point() or t.is_complex()]

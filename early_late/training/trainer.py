@@ -63,9 +63,7 @@ class Trainer:
 
         self.optimizer.zero_grad()
         count = 0
-        for inputs, targets in self._micro_batches(
-            batch
-        ):  # just one, unless gradients are accumulated
+        for inputs, targets in self._micro_batches(batch):  # one, unless gradients are accumulated
             loss_sum, terms = self.run.task.loss(self.forward(inputs), targets)
             loss_sum.backward()
             count += terms
