@@ -12,9 +12,9 @@ from early_late.config import parts
 from early_late.config.compose import Composer
 from early_late.launch.placing import claim, place
 from early_late.launch.runner import StopRequest, train_runs
+from early_late.store import hashes
 from early_late.studies.arms import Recipe
 from early_late.studies.plan import plan_study
-from early_late.training import sources
 from early_late.training.batches import Loader
 from early_late.training.devices import Ranks
 from early_late.training.prepare import prepare
@@ -98,7 +98,7 @@ def edit(file, old, new):
     assert old in text
     Path(file).write_text(text.replace(old, new, 1))
     parts.IMPORTED_AT.clear()
-    sources._as_imported.clear()
+    hashes._as_imported.clear()
 
 
 def write_images(root, per_class=8, classes=("dark", "light"), size=20, suffix=".png"):

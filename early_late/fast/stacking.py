@@ -22,7 +22,7 @@ from early_late.fast.kernel_choice import is_close, tuned, tuning_of
 from early_late.fast.kernels import has_idle_avx512
 from early_late.fast.mlp_stack import MLPStack, evaluation_sizes
 from early_late.models.small import MLP
-from early_late.store.code import code_hash
+from early_late.store.hashes import code_hash
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
 from early_late.training.devices import using_threads

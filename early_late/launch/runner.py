@@ -10,14 +10,13 @@ from typing import Any, Self
 
 from early_late.base.errors import Stopped, UserError, first_line
 from early_late.launch.speed import speed_ups
-from early_late.models.trial import start_of
 from early_late.store.folder import locked
-from early_late.store.identity import START, changed_keys, differences
+from early_late.store.hashes import hashes_of
+from early_late.store.identity import changed_keys, differences
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore
 from early_late.training.devices import Ranks, process_settings
 from early_late.training.log import RunLog
-from early_late.training.sources import hashes_of
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer, train
 
@@ -142,9 +141,7 @@ def _resume_point(run: RunSpec) -> Checkpoint | None:
     if run.folder.is_final():
         return None
     # A job may have waited days in a queue, and an earlier one may have changed this process.
-    now = hashes_of(run.config, run.data, run.source_files) | {
-        START: start_of(run.config, run.data)
-    }
+    now = hashes_of(run.config, run.data, run.source_files)
     if changed_keys(run.hashes, now):
         raise UserError(
             f"Since this run was planned, {differences(run.hashes, now)} changed.\nRun "

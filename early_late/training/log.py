@@ -11,11 +11,11 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from early_late.store.folder import FINAL, PACKAGES, metric_columns
+from early_late.store.hashes import our_code
 from early_late.store.identity import OUR_SOURCE, changed_code, digest
 from early_late.store.migrations.records import is_earlier_event_file
 from early_late.training.checkpoint import save_checkpoint
 from early_late.training.screen import epoch_line
-from early_late.training.sources import our_code
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 

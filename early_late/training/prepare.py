@@ -13,20 +13,19 @@ from early_late.config.settings import walk
 from early_late.data.run_data import Data, EarlierSplit, data_of
 from early_late.models.build import label_of, memory_bytes
 from early_late.models.setup import model_of
-from early_late.models.trial import check_fit, start_of, try_model
+from early_late.models.trial import check_fit, try_model
 from early_late.store.folder import RunFolder
-from early_late.store.identity import START
-from early_late.store.migrations.data import earlier_reading
-from early_late.training import prepare_parts
-from early_late.training.devices import has_fast_bf16, process_count
-from early_late.training.probe import describe_probe, fill_in_probe
-from early_late.training.sources import (
+from early_late.store.hashes import (
     LOCAL_WEIGHTS_KEY,
     hashes_of,
     local_weights,
     our_code,
     source_files,
 )
+from early_late.store.migrations.data import earlier_reading
+from early_late.training import prepare_parts
+from early_late.training.devices import has_fast_bf16, process_count
+from early_late.training.probe import describe_probe, fill_in_probe
 from early_late.training.spec import RunSpec
 
 DEFAULT_EPOCHS = 12
@@ -103,7 +102,7 @@ def prepare(
         rate_at=rate_at,
         unused_keys=unused_keys,
         source_files=files,
-        hashes=hashes_of(config, data, files) | {START: start_of(config, data)},
+        hashes=hashes_of(config, data, files),
         trivial=prepare_parts.trivial_predictor(task, metrics, data),
         parameter_count=sum(parameter.numel() for parameter in model.parameters()),
         notes=notes,

@@ -1,4 +1,4 @@
-"""Which of the user's files stand behind a `_target_`, and hashes of them that ignore comments."""
+"""Hashes of the data, weights and code behind a run, so that an edit never reuses old results."""
 
 import ast
 import hashlib
@@ -6,7 +6,8 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,18 +16,68 @@ from typing import Any
 
 from torch import nn
 
+from early_late.base.errors import UserError
+from early_late.config.parts import IMPORTED_AT, nested_targets
+from early_late.config.schema import PARTS, Config
+from early_late.data.run_data import Data
+from early_late.models.trial import start_of
+from early_late.store.identity import DATA_LAYOUT, OUR_SOURCE, START, Identity
+
 OUR_PACKAGE = Path(__file__).resolve().parents[1]
 # A run's identity covers our own code anyway, and its summary has the libraries' versions.
 KNOWN_PACKAGES = ("early_late", "torch", "torchvision", "timm", "transformers")
+# The parts of this package that have no say in a run's numbers.
+NOT_DECIDING = (
+    *("__init__.py", "base/console.py", "base/errors.py", "base/files.py", "cli/", "config/"),
+    *("finished/", "integrations/", "launch/", "report/", "store/", "studies/"),
+)
+LOCAL_WEIGHTS_KEY = "pretrained_model_name_or_path"
+
+_as_imported: dict[Path, str] = {}  # the hash of each of the user's files
 
 
-def hashes_by_name(files: Collection[Path]) -> dict[str, str]:
+def hashes_of(config: Config, data: Data, source_files: dict[str, list[Path]]) -> Identity:
+    """All of a run's identity but its settings."""
+    weight_files = [Path(config.model["checkpoint"])] if config.model.get("checkpoint") else []
+    if folder := local_weights(config):
+        weight_files += sorted(filter(Path.is_file, folder.glob("[!.]*")))
+    return {
+        "data": data.fingerprint,
+        DATA_LAYOUT: data.layout,
+        "model.checkpoint": "".join(map(_hash_of_file, weight_files)) or None,
+        "model_source": None,
+        **{key: _hashes_by_name(files) for key, files in source_files.items()},
+        OUR_SOURCE: our_code(),
+        START: start_of(config, data),
+    }
+
+
+def local_weights(config: Config) -> Path | None:
+    """The folder that Transformers' from_pretrained reads, unless that is a name on the hub."""
+    name = config.model.get(LOCAL_WEIGHTS_KEY)
+    return Path(name).expanduser() if name and Path(name).expanduser().is_dir() else None
+
+
+def _hash_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+@cache
+def our_code() -> dict[str, str]:
+    names = sorted(f.relative_to(OUR_PACKAGE).as_posix() for f in OUR_PACKAGE.rglob("[!.]*.py"))
+    deciding = [name for name in names if not name.startswith(NOT_DECIDING)]
+    return {f"early_late/{name}": code_hash(OUR_PACKAGE / name) for name in deciding}
+
+
+def _hashes_by_name(files: list[Path]) -> dict[str, str]:
     """The names start at the folder that holds all the files, so that moving it changes nothing."""
     root = os.path.commonpath([file.parent for file in files])
-    return {file.relative_to(root).as_posix(): code_hash(file) for file in sorted(files)}
+    return {file.relative_to(root).as_posix(): code_hash(file) for file in files}
 
 
 def code_hash(file: Path) -> str:
+    """Comments, docstrings and layout do not count."""
     return _hash_of(file.read_bytes())
 
 
@@ -51,15 +102,37 @@ def _is_bare_constant(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def users_files(targets: list[str], model: nn.Module | None = None) -> list[Path]:
+def source_files(config: Config, model: nn.Module) -> dict[str, list[Path]]:
+    """The user's files behind each part, by that part's key in the identity."""
+    files = {"model_source": _files_of(list(nested_targets(config.model)), model)}
+    for name in PARTS:
+        part = getattr(config, name)
+        files[f"{name}.source"] = _files_of([part.target_path, *nested_targets(part.options)])
+    return {key: paths for key, paths in files.items() if paths}
+
+
+def _files_of(targets: list[str], model: nn.Module | None = None) -> list[Path]:
+    """Refuses a file whose code is no longer the code that this process runs."""
+    files = _users_files(targets, model)
+    for file in files:
+        imported_at = min(IMPORTED_AT[target] for target in targets)
+        if not imported_at < file.stat().st_mtime < time.time():
+            _as_imported.setdefault(file, code_hash(file))
+        if _as_imported.get(file) != code_hash(file):
+            raise UserError(f"{file} was saved after it was imported. Run the command again.")
+    return files
+
+
+def _users_files(targets: list[str], model: nn.Module | None) -> list[Path]:
     """The files of the targets and of the model's layers, and all the user's code that they use."""
     theirs = [target for target in targets if target.partition(".")[0] not in KNOWN_PACKAGES]
     if not theirs:
         return []
-    layers = [] if model is None else _modules_of_layers(model)
-    files = _follow([*map(_module_of, theirs), *layers])
+    layers = [] if model is None else model.modules()
+    classes = {parent for layer in layers for parent in type(layer).__mro__}
+    files = _follow([*map(_module_of, theirs), *_modules_defining(classes)])
     for target in theirs:
-        if is_installed(_file_of(_module_of(target))):
+        if _is_installed(_file_of(_module_of(target))):
             # The user may have installed their own package. Following its imports would take long.
             package = sys.modules[target.partition(".")[0]]
             files.add(_file_of(package))
@@ -71,12 +144,12 @@ def users_files(targets: list[str], model: nn.Module | None = None) -> list[Path
 def _follow(modules: list[ModuleType]) -> set[Path]:
     """Import statements show what functions will load later; loaded modules show the rest."""
     folders = [Path(folder).resolve() for folder in sys.path]
-    folders = [folder for folder in folders if not is_installed(folder)]
+    folders = [folder for folder in folders if not _is_installed(folder)]
     loaded = {_file_of(module): module for module in modules}
     found, queue = set(), list(loaded)
     while queue:
         file = queue.pop()
-        if file in found or not file.is_file() or is_installed(file):
+        if file in found or not file.is_file() or _is_installed(file):
             continue
         found.add(file)
         queue += _imported_files(file, folders)
@@ -115,13 +188,8 @@ def _imported_files(file: Path, folders: list[Path]) -> Iterator[Path]:
         for folder in file.parents[level - 1 : level] if level else folders:
             path = folder.joinpath(*parts)
             for candidate in (path.with_suffix(".py"), path / "__init__.py"):
-                if candidate.is_file() and not is_installed(candidate):
+                if candidate.is_file() and not _is_installed(candidate):
                     yield candidate.resolve()
-
-
-def _modules_of_layers(model: nn.Module) -> Iterator[ModuleType]:
-    classes = {parent for layer in model.modules() for parent in type(layer).__mro__}
-    return _modules_defining(classes)
 
 
 def _modules_in_namespace(module: ModuleType) -> Iterator[ModuleType]:
@@ -150,7 +218,7 @@ def _file_of(module: ModuleType) -> Path:
 
 
 @cache
-def is_installed(path: Path) -> bool:
+def _is_installed(path: Path) -> bool:
     """Part of Python, of an installed library or of early-late: not the user's own files."""
     in_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     others = (Path(sysconfig.get_path("stdlib")).resolve(), OUR_PACKAGE)
