@@ -2,12 +2,13 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
 from early_late.base.errors import UserError
 from early_late.base.files import output_path
-from early_late.config.adapted import inputs_of_weights, is_pretrained
+from early_late.config.adapted import is_pretrained
 from early_late.config.schema import Config
 from early_late.config.settings import walk
 from early_late.data.run_data import Data, EarlierSplit, data_of
@@ -25,7 +26,7 @@ from early_late.store.hashes import (
 from early_late.store.migrations.data import earlier_reading
 from early_late.training import prepare_parts
 from early_late.training.devices import has_fast_bf16, process_count
-from early_late.training.probe import describe_probe, fill_in_probe
+from early_late.training.probe import fill_in_probe, reference_examples
 from early_late.training.spec import RunSpec
 
 DEFAULT_EPOCHS = 12
@@ -36,9 +37,7 @@ MAX_STEPS = 100_000_000
 
 
 def prepare(
-    config: Config,
-    gpu_on_cluster: bool | None = None,
-    for_training: bool = True,
+    config: Config, gpu_on_cluster: bool | None = None, for_training: bool = True
 ) -> RunSpec:
     """Fill in the defaults that depend on the data, and try the model.
 
@@ -46,15 +45,10 @@ def prepare(
     will only be evaluated need not pass the trial.
     """
     our_code()  # hashed now, in case a file is saved while the data loads
-    output_dir = getattr(config, "output_dir", None)
-    earlier_split = (
-        _earlier_split(config, RunFolder(output_path(output_dir))) if output_dir else None
-    )
+    earlier_split = _earlier_split(config)
     ignores_code_changes = getattr(config, "ignore_code_changes", False)
-    # Without the keys that steer a command.
-    config = copy.deepcopy(
-        Config(**{key.name: getattr(config, key.name) for key in fields(Config)})
-    )
+    run_keys = {key.name: getattr(config, key.name) for key in fields(Config)}
+    config = copy.deepcopy(Config(**run_keys))  # without the keys that steer a command
     _make_paths_absolute(config)
     if config.gde.enabled is None:
         config.gde.enabled = True
@@ -64,8 +58,10 @@ def prepare(
 
     data = data_of(config, earlier_split)
     _check_augmentation(config, data)
-    batch_size, batch_notes = _batch_size(config, data)
-    config.batch_size = batch_size
+    notes = list(data.notes)
+    if (config.batch_size or 0) > len(data.train):
+        notes.append(f"batch_size is lowered to the {len(data.train):,} training examples.")
+    batch_size = config.batch_size = _batch_size(config, len(data.train))
     config.accumulation_steps = _micro_batches(config, data, batch_size)
     steps_per_epoch = len(data.train) // batch_size  # the last short batch is dropped
     epochs = config.epochs = _epochs(config, data, steps_per_epoch)
@@ -83,13 +79,8 @@ def prepare(
     prepare_parts.check_optimizer(config, model)
     fill_in_probe(config, data, model)
 
-    notes = [*data.notes, *batch_notes, _describe(config, data, steps_per_epoch), *model_notes]
-    if config.gde.enabled:
-        notes.append(describe_probe(config, data))
-    if config.ema_decay:
-        notes.append(_describe_ema(config.ema_decay, epochs * steps_per_epoch))
-    if is_pretrained(config.model):
-        notes.append(_describe_finetuning(config, data))
+    notes += [_describe_size(config, data, steps_per_epoch), *model_notes]
+    notes += _describe_options(config, data, epochs * steps_per_epoch)
     files = source_files(config, model)
     return RunSpec(
         config=config,
@@ -125,7 +116,10 @@ def _make_paths_absolute(config: Config) -> None:
         config.model[LOCAL_WEIGHTS_KEY] = str(folder.absolute())
 
 
-def _earlier_split(config: Config, folder: RunFolder) -> EarlierSplit | None:
+def _earlier_split(config: Config) -> EarlierSplit | None:
+    if not (output_dir := getattr(config, "output_dir", None)):
+        return None
+    folder = RunFolder(output_path(output_dir))
     if folder.split.exists():
         return EarlierSplit(folder.split)
     return earlier_reading(config.dataset, folder.description())
@@ -151,22 +145,18 @@ def _check_augmentation(config: Config, data: Data) -> None:
         allowed += ["mixup", "cutmix"] if data.train.holds_pixels else ["mixup"]
     if data.train.holds_pixels and data.targets[0].ndim <= 2:  # a field would have to move along
         allowed += ["crop", "flip", "randaugment", "erase"]
-    if refused := [
-        key for key, value in vars(config.augment).items() if value and key not in allowed
-    ]:
+    refused = [key for key, value in vars(config.augment).items() if value and key not in allowed]
+    if refused:
         raise UserError(
             f"augment.{refused[0]} does not suit this data and task. Remove it; a Dataset of your "
             "own can apply any transform."
         )
 
 
-def _batch_size(config: Config, data: Data) -> tuple[int, list[str]]:
-    """At most the training set, with a note if that lowers the config's value."""
-    examples = len(data.train)
-    if config.batch_size and config.batch_size > examples:
-        return examples, [f"batch_size is lowered to the {examples:,} training examples."]
+def _batch_size(config: Config, examples: int) -> int:
     largest = FINETUNING_BATCH if is_pretrained(config.model) else 256
-    return config.batch_size or min(largest, max(16, examples // 8), examples), []
+    default = min(largest, max(16, examples // 8))
+    return min(config.batch_size or default, examples)
 
 
 def _micro_batches(config: Config, data: Data, batch_size: int) -> int:
@@ -208,36 +198,30 @@ def _warmup_epochs(config: Config, epochs: int) -> float:
     return config.warmup_epochs
 
 
-def _describe(config: Config, data: Data, steps_per_epoch: int) -> str:
-    goal = (
-        f"{len(data.train.classes):,} classes" if data.train.classes else f"for {data.source.task}"
-    )
-    parts = (
-        f", in {config.accumulation_steps} micro-batches" if config.accumulation_steps > 1 else ""
-    )
+def _describe_size(config: Config, data: Data, steps_per_epoch: int) -> str:
+    classes, parts = len(data.train.classes), config.accumulation_steps
+    goal = f"{classes:,} classes" if classes else f"for {data.source.task}"
+    batch = f"{config.batch_size}, in {parts} micro-batches" if parts > 1 else config.batch_size
     return (
         f"{config.dataset.name}: {len(data.train):,} training and {len(data.held_out):,} "
         f"{config.dataset.evaluate_on} examples, {goal}.\n"
-        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {config.batch_size}{parts}."
+        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {batch}."
     )
 
 
-def _describe_ema(decay: float, steps: int) -> str:
-    text = "Loss and metrics are those of the weights' moving average."
-    if decay**steps > 0.01:
-        text += (
-            f" After all {steps:,} steps, {decay**steps:.0%} of it is still the starting weights: "
-            "lower ema_decay for less."
+def _describe_options(config: Config, data: Data, total_steps: int) -> Iterator[str]:
+    if config.gde.enabled:
+        gde, size = config.gde, reference_examples(config, data)
+        sample = f"a sample of {size:,} examples"
+        reference = sample if size < len(data.train) else "the whole training set"
+        yield f"GDE at {gde.points} points: {gde.batches} mini-batches against {reference}."
+    if config.ema_decay:
+        yield (
+            "Loss and metrics are those of the weights' moving average. In the end, "
+            f"{config.ema_decay**total_steps:.0%} of it is still the starting weights."
         )
-    return text
-
-
-def _describe_finetuning(config: Config, data: Data) -> str:
-    chosen = [f"optimizer.lr={config.optimizer.lr:g}", f"epochs={config.epochs}"]
-    if config.dataset.mean:
-        chosen += [f"dataset.mean={config.dataset.mean}", f"dataset.std={config.dataset.std}"]
-    text = f"Fine-tuning with {', '.join(chosen)}."
-    if inputs := inputs_of_weights(config.model):
-        size = data.train.shape[-1]
-        text += f"\nThe images are {size} pixels wide. The weights were trained at {inputs[0]}."
-    return text
+    if is_pretrained(config.model):
+        chosen = [f"optimizer.lr={config.optimizer.lr:g}", f"epochs={config.epochs}"]
+        if config.dataset.mean:
+            chosen += [f"dataset.mean={config.dataset.mean}", f"dataset.std={config.dataset.std}"]
+        yield f"Fine-tuning with {', '.join(chosen)}."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from early_late.base.errors import UserError, as_user_error, first_line
+from early_late.base.errors import UserError, as_user_error
 from early_late.config.adapted import is_pretrained, table_weight_decay
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import (
@@ -97,10 +97,8 @@ def schedule(config: Config, epochs: int, steps_per_epoch: int) -> Callable[[int
 
     spread = np.linspace(0, total_steps - 1, TRIED_STEPS).astype(int).tolist()
     steps = sorted({*range(min(total_steps, TRIED_STEPS)), *spread})
-    try:
+    with as_user_error(f"schedule={name} fails"):
         rates = {step: float(rate_at(step)) for step in steps}
-    except Exception as error:  # the user's function may raise anything
-        raise UserError(f"schedule={name} fails: {first_line(error)}") from error
     for step, rate in rates.items():
         if not 0 <= rate < 1:
             raise UserError(
@@ -145,10 +143,8 @@ def task(config: Config, data: Data) -> tuple[Task, list[Metric]]:
         raise UserError(f"task={config.task.name} takes no task.class_weights. Remove them.")
     if config.label_smoothing and "label_smoothing" not in bound.keywords:
         raise UserError(f"task={config.task.name} takes no label_smoothing. Set it to 0.")
-    try:
+    with as_user_error(f"Cannot build task={config.task.name}"):
         built = bound()
-    except (TypeError, ValueError) as error:
-        raise UserError(f"Cannot build task={config.task.name}: {first_line(error)}") from error
     if not isinstance(built, Task):
         raise UserError(f"task._target_={config.task.target_path} must give an early_late Task.")
     offered = {metric.name: metric for metric in built.metrics}

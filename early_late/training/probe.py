@@ -113,9 +113,7 @@ class Probe:
             return self.meter.sampled(loaded, list(map(len, chunks)), len(order), wanted)
 
     def _compare(self, batches: list[np.ndarray], reference: Reference, step: int) -> GradientStats:
-        parts = [
-            micro_batch for batch in batches for micro_batch in self.loader.micro_batches(batch)
-        ]
+        parts = [part for batch in batches for part in self.loader.micro_batches(batch)]
         loaded = self.loader.augmented(parts, step, MINI_BATCHES)
         return self.meter.compare(loaded, reference, self.run.config.accumulation_steps)
 
@@ -179,12 +177,3 @@ def reference_examples(config: Config, data: Data) -> int:
         return len(data.train)
     size = gde.reference_size or sample_batches(gde.batches or 0) * (config.batch_size or 1)
     return min(int(size), len(data.train))
-
-
-def describe_probe(config: Config, data: Data) -> str:
-    gde, size = config.gde, reference_examples(config, data)
-    if size == len(data.train):
-        reference = "the whole training set"
-    else:
-        reference = f"a sample of {size:,} examples"
-    return f"GDE at {gde.points} points: {gde.batches} mini-batches against {reference}."

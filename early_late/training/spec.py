@@ -20,24 +20,30 @@ from early_late.tasks.task import Task
 @dataclass
 class RunSpec:
     config: Config  # with every default filled in
-    label: str  # the model's
-    task: Task
-    metrics: list[Metric]  # those that are logged
     epochs: int
     batch_size: int
     steps_per_epoch: int
     rate_at: Callable[[int], float]  # the schedule
+    task: Task
+    metrics: list[Metric]  # those that are logged
+    earlier_split: EarlierSplit | None  # of a run that has begun in its folder
+
+    # For its identity.
     unused_keys: list[str]  # settings that have no effect on this run
     source_files: dict[str, list[Path]]  # the user's code, by the part that it belongs to
-    hashes: dict[str, Any]  # of that code, ours, the data and the starting weights; and the start
-    trivial: dict[str, Any]  # the name and the scores of the trivial predictor
-    parameter_count: int
-    notes: list[str]  # what the user is told before training
-    earlier_split: EarlierSplit | None  # of a run that has begun in its folder
+    hashes: Identity  # of that code, ours, the data and the starting weights; and the start
     ignores_code_changes: bool
+
+    # What preparing it has shown.
+    label: str  # the model's
+    parameter_count: int
+    trivial: dict[str, Any]  # the name and the scores of the trivial predictor
+    notes: list[str]  # what the user is told before training
+
+    # Set by the command.
+    folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
     overrides: list[str] = field(default_factory=list)  # that made the config, for callbacks
     keeps_weights: bool = True  # once it has ended; a run that only serves a search does not
-    folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
 
     @cached_property
     def identity(self) -> Identity:
@@ -61,10 +67,6 @@ class RunSpec:
         return cast(float, self.config.optimizer.lr)
 
     @property
-    def warmup_steps(self) -> int:
-        return self.steps(self.config.warmup_epochs)
-
-    @property
     def cutoff_step(self) -> int:
         """0 for a schedule without a cutoff."""
         return self.steps(self.identity.get("schedule.cutoff_epoch"))
@@ -84,10 +86,8 @@ class RunSpec:
     def probe_steps(self) -> frozenset[int]:
         if not self.config.gde.enabled:
             return frozenset()
-        last = self.total_steps - 1
-        later = np.geomspace(
-            max(1, last), max(1, last / 256), cast(int, self.config.gde.points) - 1
-        )
+        last, points = self.total_steps - 1, cast(int, self.config.gde.points)
+        later = np.geomspace(max(1, last), max(1, last / 256), points - 1)
         return frozenset([0, *later.round().clip(max=last).astype(int).tolist()])
 
     def steps(self, epochs: float | None) -> int:
@@ -95,7 +95,7 @@ class RunSpec:
 
     def lr_at(self, step: int) -> float:
         """A linear warm-up, then a decay."""
-        peak, warmup = self.peak_lr, self.warmup_steps
+        peak, warmup = self.peak_lr, self.steps(self.config.warmup_epochs)
         if step < warmup and self.config.warmup_from_zero:
             return peak * step / max(1, warmup - 1)
         if step < warmup:
