@@ -3,26 +3,19 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from early_late.base.errors import UserError, listed
+from early_late.base.errors import UserError, as_user_error
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of
 from early_late.config.schema import Config
 from early_late.launch.speed import speed_ups
 from early_late.models.setup import model_of
 from early_late.store.folder import Row, RunFolder
-from early_late.store.identity import (
-    DATA_LAYOUT,
-    MAX_NAMED,
-    changed_code,
-    changed_keys,
-    differences,
-)
+from early_late.store.identity import DATA_LAYOUT, changed_keys, differences
 from early_late.store.migrations.records import upgrade_config
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore_model
@@ -31,6 +24,8 @@ from early_late.training.evaluation import evaluate
 from early_late.training.history import Evaluation, metrics_of
 from early_late.training.prepare import prepare
 from early_late.training.spec import RunSpec
+
+RESTORE_ADVICE = "Restore its code and the files that it reads, or the versions in summary.json."
 
 
 def finished_run(path: Path, overrides: list[str]) -> tuple[Config, dict[str, Any]]:
@@ -57,6 +52,11 @@ def finished_run(path: Path, overrides: list[str]) -> tuple[Config, dict[str, An
     return config, checkpoint
 
 
+def load_trained_weights(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
+    with as_user_error(f"The weights in {path} do not fit today's model", f"\n{RESTORE_ADVICE}"):
+        restore_model(model, checkpoint)
+
+
 def reopen(path: Path, overrides: list[str]) -> tuple[nn.Module, Loader, Row]:
     """The model, its data and its metrics, which are measured again to prove that it is the same.
 
@@ -77,12 +77,7 @@ def reopen(path: Path, overrides: list[str]) -> tuple[nn.Module, Loader, Row]:
         )
     loader = Loader(run, run.data, Ranks(pick_device(config.device)))
     model = model_of(run.config, run.data)
-    try:
-        restore_model(model, checkpoint)
-    except (RuntimeError, KeyError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"The weights in {path} do not fit the model as it is built now.\n{_advice(run)}"
-        ) from error
+    load_trained_weights(model, checkpoint, path)
     evaluation = evaluate_alone(model, loader)
     _check_against_record(run, evaluation)
     return model, loader, metrics_of(run, evaluation)
@@ -112,19 +107,5 @@ def _check_against_record(run: RunSpec, evaluation: Evaluation) -> None:
             raise UserError(
                 f"{run.folder.path} now measures {metric.spell(measured)} in {metric.label}, but "
                 f"training recorded {metric.spell(recorded)}: this is not the trained model.\n"
-                + _advice(run)
+                + RESTORE_ADVICE
             )
-
-
-def _advice(run: RunSpec) -> str:
-    then = run.folder.summary()["versions"]
-    changed = [
-        f"{name} {then[name]}"
-        for name in ("early-late", "torch", "torchvision", "timm")
-        if then[name] != version(name)
-    ]
-    if changed:
-        return f"It was trained with {', '.join(changed)}. Install that to open it."
-    if files := changed_code(run.folder.identity_beside(run.identity), run.identity):
-        return f"Undo the changes to {listed(files, MAX_NAMED)} to open it."
-    return "Restore any file that the model reads, and keep all that it learns in its state_dict."

@@ -15,11 +15,10 @@ from early_late.config.overrides import quote_text
 from early_late.data.prediction_inputs import prepare_inputs
 from early_late.data.splits import send
 from early_late.dropout.sites import find_sites, mark_included_rates
-from early_late.finished.reopen import finished_run, reopen
+from early_late.finished.reopen import RESTORE_ADVICE, finished_run, load_trained_weights, reopen
 from early_late.models.build import build_model, call
 from early_late.models.weights import sample_outputs
 from early_late.tasks.task import tensor_of
-from early_late.training.checkpoint import restore_model
 
 
 @dataclass
@@ -56,19 +55,12 @@ def open_trained(path: Path, words: Sequence[str]) -> TrainedRun:
         inputs, expected = checkpoint["sample"]
         facts = preprocessing["facts"] | {"dropout_kind": config.dropout_kind}
         model = build_model(config.model, facts, config.seed, inputs)
-        changed = UserError(
-            f"The model of {path} no longer computes what it did when it was trained.\n"
-            "Restore its code, or install the versions that summary.json names."
-        )
-        try:
-            restore_model(model, checkpoint)
-        except (RuntimeError, AttributeError, KeyError) as error:
-            raise changed from error
+        load_trained_weights(model, checkpoint, path)
         mark_included_rates(model, config.dropout.kind, config.dropout.include)
         for site in find_sites(model):
             site.set_rate(0.0)
         # The margin is for the rounding of another device.
         if not (sample_outputs(model.eval(), inputs) - expected).norm() <= 0.01 * expected.norm():
-            raise changed
+            raise UserError(f"The model of {path} no longer computes the same.\n{RESTORE_ADVICE}")
     epochs, gradients = (pd.read_csv(path / name) for name in ("epochs.csv", "gradients.csv"))
     return TrainedRun(model.eval(), preprocessing["classes"], epochs, gradients, preprocessing)
