@@ -35,6 +35,8 @@ def save_checkpoint(trainer: Trainer) -> None:
     }
     if trainer.run.keeps_weights or history.status not in FINAL:
         content |= _weights(trainer)
+    if trainer.probe.gradient_before is not None:  # for gde.cosine, from the step before
+        content["gradient_before"] = trainer.probe.gradient_before
     buffer = io.BytesIO()  # torch's own writer hides a full disk behind an assertion
     torch.save(content, buffer)
     with replacing(folder.checkpoint) as file:
@@ -53,6 +55,7 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         groups = checkpoint["optimizer_groups"] or trainer.optimizer.state_dict()["param_groups"]
         by_index = {index: state[name] for index, name in enumerate(names) if state.get(name)}
         trainer.optimizer.load_state_dict({"state": by_index, "param_groups": groups})
+    trainer.probe.gradient_before = checkpoint.get("gradient_before")
     history.epochs, history.gradients = checkpoint["epochs"], checkpoint["gradients"]
     history.seconds, history.probe_seconds = checkpoint["seconds"], checkpoint["probe_seconds"]
     history.scores = None if checkpoint["scores"] is None else checkpoint["scores"].numpy()

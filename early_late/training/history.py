@@ -33,7 +33,7 @@ class History:
         return due and not (self.gradients and self.gradients[-1]["step"] == step)
 
     def needs_look_ahead(self, step: int) -> bool:
-        """Also right after a resume, so that no checkpoint has to hold that gradient."""
+        """For gde.cosine, the step before a measurement takes a whole-set gradient too."""
         return self.run.config.gde.cosine and self.needs_probe(step + 1)
 
     def add_evaluation(self, step: int, evaluation: Evaluation) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY, StopAfter, assert_same_run, prepared, train_in, trainer_of
+from helpers import PENGUINS, TINY, StopAfter, assert_same_run, prepared, train_in, trainer_of
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
@@ -140,3 +140,18 @@ def test_the_cosine_compares_whole_set_gradients_one_step_apart(model):
     with pytest.raises(Stopped):
         train_in("resumed", [run], stop_just_before_the_last_point, stop)
     assert_same_run(folder, *train_in("resumed", [run]))
+
+
+def test_a_stop_inside_a_measurement_keeps_the_cosine():
+    run = prepared(*PENGUINS, "gde.cosine=true")
+    [whole] = train_in("whole", [run])
+    assert pd.read_csv(whole / "gradients.csv")["whole_set_cosine"].notna().iloc[-1]
+    stop = StopAfter(10**6)
+
+    def stop_in_the_last_measurement(trainer):
+        if trainer.step == run.total_steps - 2:
+            stop.looks = 1
+
+    with pytest.raises(Stopped):
+        train_in("stopped", [run], stop_in_the_last_measurement, stop)
+    assert_same_run(whole, *train_in("stopped", [run]))
