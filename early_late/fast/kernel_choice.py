@@ -5,10 +5,11 @@ every arm, every seed and every resume gets the same answer, and rounds the same
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,17 @@ class Tuning:
     notes: tuple[str, ...] = ()  # for train.log: what is used, and what failed
 
 
-_tunings: dict[str, Tuning] = {}
+_outcomes: dict[str, Any] = {}
+
+
+def outcome_of(trial: Callable[..., Any], loader: Loader, *arguments: object) -> Any:
+    """Make a trial once in this process, for all seeds and schedules."""
+    shared = without(loader.run.identity, *TREATMENT, "seed", "gde.")
+    setting = [shared, loader.run.micro_batch_size, str(loader.ranks.device)]
+    key = digest([trial.__name__, *setting, *arguments])
+    if key not in _outcomes:
+        _outcomes[key] = trial(loader, *arguments)
+    return _outcomes[key]
 
 
 @contextmanager
@@ -66,17 +77,16 @@ def tuned(model: nn.Module, loader: Loader) -> Iterator[None]:
 
 
 def tuning_of(loader: Loader) -> Tuning:
-    run = loader.run
-    untuned = Tuning((), None, run.micro_batch_size)
     if loader.ranks.device.type != "cpu":
-        return untuned
-    key = digest([without(run.identity, *TREATMENT, "seed", "gde."), run.micro_batch_size])
-    if key not in _tunings:
-        try:
-            _tunings[key] = _Trial(loader).choose()
-        except Exception as error:  # if the fault is the model's, training will run into it too
-            _tunings[key] = replace(untuned, notes=(f"No quicker kernels: {error!r}",))
-    return loader.ranks.from_first(_tunings[key])
+        return Tuning((), None, loader.run.micro_batch_size)
+    return loader.ranks.from_first(outcome_of(_choose_tuning, loader))
+
+
+def _choose_tuning(loader: Loader) -> Tuning:
+    try:
+        return _Trial(loader).choose()
+    except Exception as error:  # if the fault is the model's, training will run into it too
+        return Tuning((), None, loader.run.micro_batch_size, (f"No quicker kernels: {error!r}",))
 
 
 @contextmanager
@@ -113,17 +123,12 @@ class _Trial:
         for name in self._promising_kernels(sizes or [1]):
             if self._matches((*chosen, name), expected, TOLERANCES[name]):
                 chosen += (name,)
-        threads = max(1, math.ceil(sum(sizes) / VALUES_PER_THREAD))
+        # Images that are read from disk get a worker for each thread, and need them all.
+        threads = None if self.is_streamed else max(1, math.ceil(sum(sizes) / VALUES_PER_THREAD))
         evaluation_size = self._evaluation_size(sum(sizes))
         if chosen:
             self.notes.append(f"Trains with what matched the plain step: {'; '.join(chosen)}.")
-        return Tuning(
-            kernels=chosen,
-            # Images that are read from disk get a worker for each thread, and need them all.
-            max_threads=None if self.is_streamed else threads,
-            evaluation_size=evaluation_size,
-            notes=tuple(self.notes),
-        )
+        return Tuning(chosen, threads, evaluation_size, tuple(self.notes))
 
     def _promising_kernels(self, sizes: list[int]) -> list[str]:
         if self.run.config.compile or self.run.config.precision != "fp32":

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from early_late.dropout.sites import find_sites
 from early_late.fast.flat_optimizer import IdleOptimizer
-from early_late.fast.kernel_choice import is_close, tuned, tuning_of
+from early_late.fast.kernel_choice import is_close, outcome_of, tuned, tuning_of
 from early_late.fast.kernels import has_idle_avx512
 from early_late.fast.mlp_stack import MLPStack, evaluation_sizes
 from early_late.models.small import MLP
 from early_late.store.code import code_hash
-from early_late.store.identity import TREATMENT, digest, without
+from early_late.store.identity import digest
 from early_late.training.batches import Loader
 from early_late.training.devices import using_threads
 from early_late.training.spec import RunSpec
@@ -42,9 +42,6 @@ STANDS_IN_FOR = (
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
 CHECKED_AGAINST = "c6d21921ce"
-
-_trials: dict[str, bool] = {}  # their outcomes, which hold for every seed and schedule
-_refusals: list[str] = []  # the errors that ended a trial
 
 
 def may_stack(run: RunSpec) -> bool:
@@ -73,52 +70,62 @@ def replaced_code_hash() -> str:
 
 def stack_size(loader: Loader, count: int) -> int:
     """How many of `count` runs train together: all of them, or one at a time."""
-    library = _passing_library(loader)
+    library, _ = _passing_library(loader)
     if library is None:
         return 1
     if count == 1 or loader.ranks.device.type != "cpu":
         return count
-    key = _trial_key(loader, count)
-    if key not in _trials:
-        with _stack_settings():
-            _trials[key] = _members_round_alike(loader, library, count)
-    return count if _trials[key] else 1
+    return count if outcome_of(_members_round_alike, loader, library, count) else 1
 
 
 @contextmanager
 def accelerated(trainers: list[Trainer]) -> Iterator[tuple[Trainer | MLPStack, list[str]]]:
-    """What the loop should train: a stack of these, or else the one trainer, tuned.
-
-    With it come lines for train.log.
-    """
-    library = _passing_library(trainers[0].loader)
+    """What the loop should train (a stack, or the one trainer, tuned), and lines for train.log."""
+    library, notes = _passing_library(trainers[0].loader)
     if library is None:
         [trainer] = trainers
         with tuned(trainer.model, trainer.loader):
-            yield trainer, [*_refusals, *tuning_of(trainer.loader).notes]
+            yield trainer, [*notes, *tuning_of(trainer.loader).notes]
     else:
         with _stack_settings():
-            yield MLPStack(trainers, library), ["Trains with what matched the plain step: a stack."]
+            yield MLPStack(trainers, library), notes
 
 
-def _passing_library(loader: Loader) -> str | None:
-    """The library of matrix products with which a stack passed its trial, if any did."""
+@contextmanager
+def _stack_settings() -> Iterator[None]:
+    # The moments of dead units decay into denormals, on which some CPUs crawl.
+    torch.set_flush_denormal(True)
+    try:
+        # A second thread slows a stack down, and would make its rounding depend on its members.
+        with using_threads(1):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _passing_library(loader: Loader) -> tuple[str | None, list[str]]:
+    """The library of matrix products with which a stack passed its trial, if any, and notes."""
     if not may_stack(loader.run) or loader.ranks.size > 1:
-        return None
+        return None, []
+    return outcome_of(_try_libraries, loader)
+
+
+@_stack_settings()
+def _try_libraries(loader: Loader) -> tuple[str | None, list[str]]:
+    with closing(_trial_trainer(loader).loader.training_batches(0)) as loaded:
+        batches = [next(iter(batch)) for batch in islice(loaded, TRIAL_BATCHES)]
     onednn_pays = loader.ranks.device.type == "cpu" and has_idle_avx512()
+    notes: list[str] = []
     for library in ("onednn", "default") if onednn_pays else ("default",):
-        key = _trial_key(loader, library)
-        if key not in _trials:
-            with _stack_settings():
-                _trials[key] = _matches_plain_step(loader, library)
-        if _trials[key]:
-            return library
-    return None
-
-
-def _trial_key(loader: Loader, question: object) -> str:
-    shared = without(loader.run.identity, *TREATMENT, "seed", "gde.")
-    return digest([shared, str(loader.ranks.device), repr(question)])
+        try:
+            if all(
+                any(_step_matches(loader, library, scale * cast(Tensor, x), y) for x, y in batches)
+                for scale in TRIAL_SCALES
+            ):
+                return library, [*notes, "Trains with what matched the plain step: a stack."]
+        except (RuntimeError, ValueError) as error:  # an edited MLP may have layers of other shapes
+            notes.append(f"Not used: a stack with {library} products, which raised {error!r}")
+    return None, notes
 
 
 def _trial_trainer(loader: Loader) -> Trainer:
@@ -128,19 +135,6 @@ def _trial_trainer(loader: Loader) -> Trainer:
     trainer.dropout_sites = [site for site in find_sites(trainer.model) if site.kind == "dropout"]
     trainer.optimizer = cast(Any, IdleOptimizer({}))
     return trainer
-
-
-def _matches_plain_step(loader: Loader, library: str) -> bool:
-    with closing(_trial_trainer(loader).loader.training_batches(0)) as loaded:
-        batches = [next(iter(batch)) for batch in islice(loaded, TRIAL_BATCHES)]
-    try:
-        return all(
-            any(_step_matches(loader, library, scale * cast(Tensor, x), y) for x, y in batches)
-            for scale in TRIAL_SCALES
-        )
-    except (RuntimeError, ValueError) as error:  # an edited MLP may have layers of other shapes
-        _refusals.append(f"Not stacked, since the trial failed: {error!r}")
-        return False
 
 
 def _step_matches(loader: Loader, library: str, inputs: Tensor, targets: Tensor) -> bool:
@@ -165,6 +159,7 @@ def _step_matches(loader: Loader, library: str, inputs: Tensor, targets: Tensor)
     return True
 
 
+@_stack_settings()
 def _members_round_alike(loader: Loader, library: str, count: int) -> bool:
     """Whether `count` members get the same bits as a stack of one.
 
@@ -190,15 +185,3 @@ def _members_round_alike(loader: Loader, library: str, count: int) -> bool:
             if not all((one == many).all() for one, many in zip(*results, strict=True)):
                 return False
     return True
-
-
-@contextmanager
-def _stack_settings() -> Iterator[None]:
-    # The moments of dead units decay into denormals, on which some CPUs crawl.
-    torch.set_flush_denormal(True)
-    try:
-        # A second thread slows a stack down, and would make its rounding depend on its members.
-        with using_threads(1):
-            yield
-    finally:
-        torch.set_flush_denormal(False)

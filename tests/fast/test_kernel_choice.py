@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import (
+    PENGUINS,
     TINY,
     StopAfter,
     assert_same_run,
@@ -21,12 +22,12 @@ from torch.nn import functional
 
 from early_late.base.errors import Stopped
 from early_late.fast import kernel_choice as tuning
-from early_late.fast import kernels
+from early_late.fast import kernels, mlp_stack, stacking
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_trials(monkeypatch):
-    monkeypatch.setattr(tuning, "_tunings", {})
+    monkeypatch.setattr(tuning, "_outcomes", {})
 
 
 @given(
@@ -129,7 +130,7 @@ def test_a_tuned_run_ends_as_a_plain_one_and_resumes_exactly(model, monkeypatch)
     [whole] = train_in("whole", [dropping])
     with pytest.raises(Stopped):
         train_in("resumed", [dropping], stop=StopAfter(40))
-    tuning._tunings.clear()
+    tuning._outcomes.clear()
     assert_same_run(whole, *train_in("resumed", [dropping]))
 
     [tuned] = train_in("tuned", [run])
@@ -145,3 +146,16 @@ def test_a_small_model_takes_one_thread_unless_the_user_says_otherwise(run):
     for threads, expected in (("null", 1), ("2", 2)):
         run("train", *TINY, "model=cnn", f"threads={threads}", f"output_dir=t{threads}")
         assert summary(f"t{threads}")["threads"] == expected
+
+
+def test_an_error_in_a_stacks_trial_is_in_the_log_of_its_run_alone(monkeypatch):
+    def broken():
+        raise RuntimeError("no oneDNN today")
+
+    monkeypatch.setattr(stacking, "has_idle_avx512", lambda: True)
+    monkeypatch.setattr(mlp_stack, "onednn_products", broken)
+    [stacked] = train_in("stacked", [prepared(*PENGUINS)])
+    [other] = train_in("other", [prepared(*PENGUINS, "clip_grad_norm=1")])
+    assert "no oneDNN today" in (stacked / "train.log").read_text()
+    assert "plain step: a stack" in (stacked / "train.log").read_text()
+    assert "no oneDNN today" not in (other / "train.log").read_text()

@@ -198,7 +198,7 @@ def doubled_loss(task, outputs, targets):
     ],
 )
 def test_what_you_read_is_what_runs(monkeypatch, edit):
-    monkeypatch.setattr(stacking, "_trials", {})
+    monkeypatch.setattr("early_late.fast.kernel_choice._outcomes", {})
     monkeypatch.setattr(*edit)
     runs = [prepared(*TINY, *arm) for arm in ARMS]
     assert may_stack(runs[0])
@@ -213,7 +213,7 @@ def test_products_that_lose_precision_under_the_switch_are_not_used(monkeypatch)
         allowed = torch.backends.mkldnn.matmul.fp32_precision == "bf16"
         return exact(a.bfloat16().float() if allowed else a, b, **options)
 
-    monkeypatch.setattr(stacking, "_trials", {})
+    monkeypatch.setattr("early_late.fast.kernel_choice._outcomes", {})
     monkeypatch.setattr(stacking, "has_idle_avx512", lambda: True)
     monkeypatch.setattr(torch, "bmm", in_bf16_where_allowed)
     with accelerated([trainer_of(prepared(*TINY))]) as (stack, _):
