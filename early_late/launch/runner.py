@@ -76,12 +76,15 @@ def train_runs(
                 if checkpoint is not None:
                     by_step[checkpoint.get("step", 0)].append((run, checkpoint))
         for group in by_step.values():
+            stacks = []
             with _noting_failure([run for run, _ in group], ranks, failures):
                 first = group[0][0]
                 loader = Loader(first, first.data, ranks, check_stop)
                 size = speed_ups.stack_size(loader, len(group))
-                for start in range(0, len(group), size):
-                    _train(group[start : start + size], loader, show_progress)
+                stacks = [group[start : start + size] for start in range(0, len(group), size)]
+            for stack in stacks:
+                with _noting_failure([run for run, _ in stack], ranks, failures):
+                    _train(stack, loader, show_progress)
     if failures:
         raise failures[0]
 

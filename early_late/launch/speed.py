@@ -2,45 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
-
 from early_late.store.identity import TREATMENT, digest, without
-from early_late.training.batches import Loader
 from early_late.training.spec import RunSpec
-from early_late.training.trainer import Trainer
 
 MAX_STACK = 12  # beyond this, a stack's activations fall out of the CPU's cache
 
-
-class Plain:
-    """fast/stacking.py has functions of these names."""
-
-    def may_stack(self, run: RunSpec) -> bool:
-        return False
-
-    def stack_size(self, loader: Loader, count: int) -> int:
-        """How many of `count` runs train together."""
-        return 1
-
-    @contextmanager
-    def accelerated(self, trainers: list[Trainer]) -> Iterator[tuple[Any, list[str]]]:
-        """What the loop should train, and lines for train.log."""
-        yield trainers[0], []
-
-    @contextmanager
-    def tuned(self, model: nn.Module, loader: Loader) -> Iterator[None]:
-        yield
-
-
-speed_ups: Any = (
-    import_module("early_late.fast.stacking") if find_spec("early_late.fast") else Plain()
+PLAIN = SimpleNamespace(  # fast/stacking.py explains these
+    may_stack=lambda run: False,
+    stack_size=lambda loader, count: 1,
+    accelerated=lambda trainers: nullcontext((trainers[0], [])),
+    tuned=lambda model, loader: nullcontext(),
 )
+HAS_FAST = find_spec("early_late.fast") is not None
+speed_ups: Any = import_module("early_late.fast.stacking") if HAS_FAST else PLAIN
 
 
 def group_runs(runs: list[RunSpec], workers: int, stacking: bool = True) -> list[list[RunSpec]]:

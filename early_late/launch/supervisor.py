@@ -1,29 +1,30 @@
 """Train many runs: start the launcher, show progress, and deal with signals and dead workers."""
 
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 import yaml
+from rich.progress import Progress
 
 from early_late.base.console import console, progress_bar, say, short
 from early_late.base.errors import Stopped, UserError
-from early_late.base.files import make_folder, write_text
+from early_late.base.files import make_folder, replacing, write_text
 from early_late.launch.callbacks import report_failed_callbacks
-from early_late.launch.jobs import Job, JobFiles, Status
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim
 from early_late.launch.runner import StopRequest
 from early_late.launch.speed import group_runs
+from early_late.launch.worker import Job
 from early_late.training.spec import RunSpec
 
 SAVE_SECONDS = 60  # how long workers get to save after a signal
@@ -37,9 +38,7 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
     if not pending:
         return
     if launcher.kind == "Slurm" and not shutil.which("sbatch"):
-        raise UserError(
-            "There is no sbatch here. Run this on the cluster, or use another launcher."
-        )
+        raise UserError("There is no sbatch here. Run this on the cluster, or change the launcher.")
     for run in runs:
         run.folder.check_free_for(run.identity, run.ignores_code_changes)
     parent = runs[0].folder.path.parent
@@ -50,18 +49,12 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
     folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=parent))
     groups = group_runs(pending, launcher.workers, launcher.stacking)
     threads = launcher.threads(len(runs))
-    jobs = [Job(group, threads, launcher.callbacks) for group in groups]
+    jobs = [Job(number, group, threads, launcher.callbacks) for number, group in enumerate(groups)]
+    for job in jobs:
+        with replacing(folder / f"{job.number}.job") as file:
+            pickle.dump(job, file)
     with StopRequest() as stop, progress_bar() as bar:
-        task, shown = bar.add_task(title, total=len(pending)), 0
-
-        def show(done: int, progress: float) -> None:
-            nonlocal shown
-            bar.update(task, completed=progress, description=f"{title} {done}/{len(pending)}")
-            if done > shown and not console.is_terminal:
-                say(f"{done}/{len(pending)} runs done")
-            shown = done
-
-        _Supervisor(jobs, launcher, folder, stop, show).run()
+        _Supervisor(jobs, launcher, folder, stop, bar, title).run()
     if launcher.callbacks:
         report_failed_callbacks(pending)
     if all(run.folder.is_final() for run in pending):
@@ -70,74 +63,64 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
 
 @dataclass
 class _Supervisor:
-    """Jobs go by their numbers in `jobs`."""
-
     jobs: list[Job]
     launcher: Launcher
     folder: Path
     stop: StopRequest
-    show: Callable[[int, float], None]  # takes the runs that are done, and the same with fractions
-    statuses: dict[int, Status] = field(default_factory=dict)  # of the jobs that have started
+    bar: Progress
+    title: str
+
+    def __post_init__(self) -> None:
+        self.on_slurm = self.launcher.kind == "Slurm"
+        self.log = self.folder / "launcher.log"
+        self.done, self.total = 0, sum(len(job.runs) for job in self.jobs)
+        self.task = self.bar.add_task(self.title, total=self.total)
 
     def run(self) -> None:
-        for number, job in enumerate(self.jobs):
-            JobFiles(self.folder, number).write(job)
-        queue = [list(range(len(self.jobs)))]
+        queue = [self.jobs]
         while queue:
             batch = queue.pop(0)
             self._launch(batch)
-            left = [number for number in batch if not self._has_ended(number)]
-            suspects = [number for number in left if number in self.statuses]
-            unstarted = [number for number in left if number not in self.statuses]
-            anything_ran = len(unstarted) < len(batch)
-            if self.launcher.kind != "Slurm" and len(batch) > 1 and anything_ran:
-                # One dead worker stops a whole pool. Alone, only the job at fault dies again.
-                if unstarted:
-                    queue.append(unstarted)
-                queue += [[number] for number in suspects]
+            suspects, waiting = _in_state("started", batch), _in_state("waiting", batch)
+            if self.on_slurm or len(batch) in (1, len(waiting)):
+                for job in suspects + waiting:
+                    _fail(job.runs, f"Its job was killed or never ran: see {short(self.log)}")
             else:
-                log = short(self.folder / "launcher.log")
-                for number in left:
-                    self._fail(number, f"Its job was killed or never ran: see {log}")
-        for number, status in self.statuses.items():
-            if status.error:
-                self._fail(number, status.error, keep_reason=True)
+                # One dead worker stops a whole pool. Alone, only the job at fault dies again.
+                if waiting:
+                    queue.append(waiting)
+                queue += [[job] for job in suspects]
+        for job in self.jobs:
+            if job.status.error:  # most runs have recorded a reason of their own
+                silent = [run for run in job.runs if run.folder.summary()["status"] != "failed"]
+                _fail(silent, job.status.error)
 
-    def _launch(self, batch: list[int]) -> None:
+    def _launch(self, batch: list[Job]) -> None:
+        command = self._command(batch)
         with (
-            (self.folder / "launcher.log").open("ab") as log,
+            self.log.open("ab") as log,
             subprocess.Popen(
-                self._command(batch),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             ) as process,
         ):
             try:
                 # Every command ends in a report, and a core is idle while the launcher starts.
                 import_module("early_late.report.write")
-                if self.launcher.kind == "Slurm":
-                    # Ask Slurm itself: submitit gives up at the first job that fails, and on a
-                    # cluster without accounting it never notices one that was killed.
-                    self._wait(batch, lambda: process.poll() is None and not self._slurm_ids(), 0.5)
-                    self._wait(batch, lambda: _any_queued(self._slurm_ids()), SLURM_POLL_SECONDS)
-                else:
-                    self._wait(batch, lambda: process.poll() is None, 0.1)
-                    self._wait(batch, self._any_training, 0.5)  # workers may outlive the launcher
+                self._wait(batch, process)
             finally:
                 self._end_processes(process)
         if self.stop:
-            if self.launcher.kind == "Slurm":
-                _cancel(self._slurm_ids())
-            else:
+            if not self.on_slurm:
                 shutil.rmtree(self.folder, ignore_errors=True)
+            elif ids := self._slurm_ids():
+                subprocess.run(["scancel", *ids], capture_output=True)
             raise Stopped(self.stop.signal_number)
 
-    def _command(self, batch: list[int]) -> list[str]:
+    def _command(self, batch: list[Job]) -> list[str]:
         """An ordinary Hydra multirun of worker.py, over the jobs' numbers."""
         # submitit's local executor starts all that it is given at once.
         at_once = self.launcher.workers if self.launcher.kind == "Local" else None
+        numbers = ",".join(str(job.number) for job in batch)
         config = {
             "defaults": [{"override hydra/job_logging": "none"}, "_self_"],
             "job": 0,
@@ -146,10 +129,7 @@ class _Supervisor:
             "hydra": {
                 "job": {"name": "early-late"},
                 "sweep": {"dir": str(self.folder), "subdir": "."},
-                "sweeper": {
-                    "max_batch_size": at_once,
-                    "params": {"job": ",".join(map(str, batch))},
-                },
+                "sweeper": {"max_batch_size": at_once, "params": {"job": numbers}},
                 "output_subdir": None,
             },
         }
@@ -160,41 +140,47 @@ class _Supervisor:
         flags = ["--multirun", "--config-path", str(self.folder), "--config-name", "launch"]
         return [*program, *flags, "hydra/launcher=chosen"]
 
-    def _wait(self, batch: list[int], is_going: Callable[[], bool], pause: float) -> None:
-        """Until the jobs have ended, or `is_going` says no. That is asked every `pause` seconds."""
+    def _wait(self, batch: list[Job], process: subprocess.Popen) -> None:
+        """Until the jobs have ended, or nothing is left that could end them."""
         ask_at = 0.0
-        while not self.stop and not all(map(self._has_ended, batch)):
-            if time.monotonic() >= ask_at:
-                if not is_going():
+        while not self.stop and len(_in_state("ended", batch)) < len(batch):
+            if not self.on_slurm:
+                # Workers may outlive the launcher.
+                if process.poll() is not None and not self._any_training():
                     break
-                ask_at = time.monotonic() + pause
+            elif time.monotonic() >= ask_at:
+                # Ask Slurm itself: submitit gives up at the first job that fails, and on a
+                # cluster without accounting it never notices one that was killed.
+                has_exited, ids = process.poll() is not None, self._slurm_ids()
+                if ids:
+                    if not _any_queued(ids):
+                        break
+                    ask_at = time.monotonic() + SLURM_POLL_SECONDS
+                elif has_exited:
+                    break
             time.sleep(0.1 + len(self.jobs) / 2000)
             self._read_statuses()
         self._read_statuses()
 
     def _read_statuses(self) -> None:
-        for number in range(len(self.jobs)):
-            status = (
-                None if self._has_ended(number) else JobFiles(self.folder, number).read_status()
-            )
-            if status:
-                self.statuses[number] = status
-        sizes = {number: len(self.jobs[number].runs) for number in self.statuses}
-        done = sum(size for number, size in sizes.items() if self._has_ended(number))
-        self.show(done, sum(size * self.statuses[n].progress for n, size in sizes.items()))
-
-    def _has_ended(self, number: int) -> bool:
-        return number in self.statuses and self.statuses[number].ended
+        for job in self.jobs:
+            if job.status.state != "ended":
+                job.read_status(self.folder)
+        done = sum(len(job.runs) for job in _in_state("ended", self.jobs))
+        if done > self.done and not console.is_terminal:
+            say(f"{done}/{self.total} runs done")
+        self.done = done
+        share = sum(len(job.runs) * job.status.progress for job in self.jobs)
+        self.bar.update(self.task, completed=share, description=f"{self.title} {done}/{self.total}")
 
     def _any_training(self) -> bool:
         self._read_statuses()
-        unended = [self.jobs[number] for number in self.statuses if not self._has_ended(number)]
-        return any(job.runs[0].folder.is_busy() for job in unended)
+        return any(job.runs[0].folder.is_busy() for job in _in_state("started", self.jobs))
 
     def _end_processes(self, process: subprocess.Popen) -> None:
         with suppress(ProcessLookupError, PermissionError):  # the group may be gone already
             os.killpg(process.pid, signal.SIGTERM)
-            deadline = time.monotonic() + (0 if self.launcher.kind == "Slurm" else SAVE_SECONDS)
+            deadline = time.monotonic() + (0 if self.on_slurm else SAVE_SECONDS)
             while time.monotonic() < deadline and self._any_training():
                 time.sleep(0.1)
             time.sleep(0.2)  # joblib's tracker removes its semaphores once the workers are gone
@@ -204,24 +190,20 @@ class _Supervisor:
         submitted = self.folder.glob(".submitit/*/*_submitted.pkl")
         return sorted({path.name.split("_")[0] for path in submitted})
 
-    def _fail(self, number: int, reason: str, keep_reason: bool = False) -> None:
-        """With `keep_reason`, a run that has recorded its own failure is left as it is."""
-        for folder in (run.folder for run in self.jobs[number].runs):
-            explained = keep_reason and folder.summary()["status"] == "failed"
-            if not (explained or folder.is_final() or folder.is_busy()):
-                folder.mark_failed(reason)
+
+def _in_state(state: str, jobs: list[Job]) -> list[Job]:
+    return [job for job in jobs if job.status.state == state]
+
+
+def _fail(runs: list[RunSpec], reason: str) -> None:
+    for run in runs:
+        if not (run.folder.is_final() or run.folder.is_busy()):
+            run.folder.mark_failed(reason)
 
 
 def _any_queued(ids: list[str]) -> bool:
-    if not ids:
-        return False
     command = ["squeue", "--noheader", f"--jobs={','.join(ids)}"]
     answer = subprocess.run(command, capture_output=True, text=True)
     if answer.returncode:  # a busy controller is no reason to give up on the jobs
         return "Invalid job id" not in answer.stderr
     return bool(answer.stdout.strip())
-
-
-def _cancel(ids: list[str]) -> None:
-    if ids:
-        subprocess.run(["scancel", *ids], capture_output=True)

@@ -6,13 +6,17 @@ reaches every worker, and a pool that breaks cannot take the command down.
 
 import gc
 import itertools
+import json
 import os
+import pickle
 import signal
 import threading
 import traceback
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import hydra
 from filelock import FileLock, Timeout
@@ -20,10 +24,36 @@ from omegaconf import DictConfig
 
 from early_late.base.errors import Stopped, first_line
 from early_late.base.files import import_from_working_folder
-from early_late.launch.jobs import JobFiles, Status
+
+if TYPE_CHECKING:  # the launcher's process needs no torch
+    from early_late.launch.callbacks import Callbacks
+    from early_late.training.spec import RunSpec
 
 LOCK_WAIT_SECONDS = 30  # the previous attempt may still be saving
 PROGRESS_REPORTS = 50  # in a job
+
+
+@dataclass
+class Status:
+    state: Literal["waiting", "started", "ended"] = "waiting"
+    progress: float = 0.0  # the share of the job's steps that is done
+    error: str = ""
+
+
+@dataclass
+class Job:
+    """It may run on another machine. So it comes as NUMBER.job, and answers in NUMBER.jsonl."""
+
+    number: int
+    runs: list["RunSpec"]
+    threads: int | None
+    callbacks: "Callbacks | None"
+    status: Status = field(default_factory=Status)
+
+    def read_status(self, folder: Path) -> None:
+        path = folder / f"{self.number}.jsonl"
+        if path.exists() and (whole_lines := path.read_text().split("\n")[:-1]):
+            self.status = Status(**json.loads(whole_lines[-1]))
 
 
 def main() -> None:
@@ -33,12 +63,19 @@ def main() -> None:
 
 def run_job(config: DictConfig) -> None:
     """A failure goes into the job's status. If it were raised, the launcher would give up."""
-    files = JobFiles(Path(config.folder), config.job)
-    files.write_status(Status())
-    if os.environ.get("SUBMITIT_EXECUTOR") == "local":
-        _show_gpus(config.visible_gpus)
+    folder = Path(config.folder)
+
+    def report(status: Status) -> None:
+        # Adds a line, because replacing a file makes the job wait for the disk.
+        with (folder / f"{config.job}.jsonl").open("a") as file:
+            print(json.dumps(asdict(status)), file=file)
+
+    report(Status("started"))
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # it overwrites the user's choice of GPUs
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        if config.visible_gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = config.visible_gpus
     gc.set_threshold(100_000)  # as in cli.main
-    # Imported here, because the process that runs the launcher needs no torch.
     from early_late.base.randomness import seeded
     from early_late.launch.callbacks import run_as_job
     from early_late.launch.runner import StopRequest, train_runs
@@ -46,26 +83,26 @@ def run_job(config: DictConfig) -> None:
 
     import_from_working_folder()  # the job may hold the user's schedule or callbacks
     with seeded(0):  # as parts.find_target imports the user's files
-        job, error = files.read(), ""
-    total_steps = job.runs[0].total_steps
+        job = pickle.loads((folder / f"{config.job}.job").read_bytes())
+    total_steps = sum(run.total_steps for run in job.runs)
     steps_done: dict[Path, int] = {}
-    reported = 0.0
+    reported, error = 0.0, ""
 
     def show_progress(trainer: Any) -> None:
         nonlocal reported
         steps_done[trainer.run.folder.path] = trainer.step
-        progress = sum(steps_done.values()) / total_steps / len(job.runs)
+        progress = sum(steps_done.values()) / total_steps
         if progress >= reported + 1 / PROGRESS_REPORTS:
             reported = progress
-            files.write_status(Status(progress=progress))
+            report(Status("started", progress))
 
     with StopRequest() as stop:
         try:
-            ranks = Ranks(pick_device(job.runs[0].config.device, claim_slot(files.folder)[0]))
+            ranks = Ranks(pick_device(job.runs[0].config.device, claim_slot(folder)[0]))
             train = partial(
                 train_runs, job.runs, ranks, stop, show_progress, job.threads, LOCK_WAIT_SECONDS
             )
-            run_as_job(job.callbacks, job.runs[0], train, files.number)
+            run_as_job(job.callbacks, job.runs[0], train, job.number)
         except Stopped:
             pass
         except Exception as failure:
@@ -75,7 +112,7 @@ def run_job(config: DictConfig) -> None:
         signal.raise_signal(signal.SIGUSR2)  # now that we have saved, submitit may requeue the job
     if stop:
         os._exit(128 + stop.signal_number)  # returning would make the pool send the next job
-    files.write_status(Status(progress=1, ended=True, error=error))
+    report(Status("ended", 1, error))
 
 
 @cache
@@ -83,19 +120,10 @@ def claim_slot(folder: Path) -> tuple[int, FileLock]:
     """The lowest number that no other live worker holds, and the lock that keeps it ours."""
     for slot in itertools.count():
         lock = FileLock(folder / f"slot{slot}.lock", timeout=0)
-        try:
+        with suppress(Timeout):
             lock.acquire()
-        except Timeout:
-            continue
-        break
+            break
     return slot, lock
-
-
-def _show_gpus(visible: str | None) -> None:
-    """submitit's local executor replaces the user's choice of GPUs with the first ones, or none."""
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    if visible is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible
 
 
 def _stop_with_supervisor() -> None:
