@@ -18,13 +18,13 @@ from pathlib import Path
 
 import psutil
 
-SWEEP = [sys.executable, "-m", "early_late", "sweep", "study.seeds=2", "study.values=[1,4]"]
+SWEEP = ["sweep", "study.seeds=2", "study.values=[1,4]"]
 SWEEP += ["dataset.train_size=8192", "batch_size=32", "epochs=6", "device=cpu"]
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 
 
 def start(folder: Path) -> psutil.Popen:
-    command = [*SWEEP, f"output_dir={folder}"]
+    command = [sys.executable, "-m", "early_late", *SWEEP, f"output_dir={folder}"]
     return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
@@ -33,6 +33,10 @@ def finish(folder: Path) -> dict[Path, bytes]:
     errors = process.communicate()[1]
     if process.returncode:
         raise SystemExit(f"The sweep failed: {errors}")
+    return tables(folder)
+
+
+def tables(folder: Path) -> dict[Path, bytes]:
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.csv")}
 
 

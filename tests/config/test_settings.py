@@ -1,6 +1,7 @@
 """No setting is ignored: it takes effect, or it is refused."""
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import COMMAND, PENGUINS, TINY, plan_of, prepared, summary
+from helpers import COMMAND, PENGUINS, TINY, plan_of, prepared, summary, write_module
 
 from early_late.config.compose import Composer
 from early_late.launch.launcher import choose_launcher
@@ -218,16 +219,21 @@ class Tracker(Callback):
     [
         "train",
         "train -m schedule=none,early seed=0,1",
-        "sweep study.seeds=1 study.values=[1]",
+        "sweep study.seeds=1 study.values=[1] hydra.launcher.n_jobs=1",
         "diagnose diagnose.seeds=2 diagnose.search_seeds=1 diagnose.lr_factors=[] "
-        "diagnose.rate_factors=[1] diagnose.cutoff_shares=[0.5] task.metric=loss",
+        "diagnose.rate_factors=[1] diagnose.cutoff_shares=[0.5] task.metric=loss "
+        "hydra.launcher.n_jobs=1",
     ],
 )
-def test_callbacks_fire_once_a_run_with_its_summary(command):
-    write("tracker.py", TRACKER)
-    tracker = "+hydra.callbacks.tracker._target_=tracker.Tracker"
-    words = [*COMMAND, *command.split(), *PENGUINS, tracker, "output_dir=out"]
-    printed = subprocess.check_output(words, text=True)
+def test_callbacks_fire_once_a_run_with_its_summary(run, monkeypatch, command):
+    tracker = f"+hydra.callbacks.tracker._target_={write_module(TRACKER)}.Tracker"
+    words = [*command.split(), *PENGUINS, tracker, "output_dir=out"]
+    if command == "train":  # Hydra prints a warning, which pytest would catch in this process
+        printed = subprocess.check_output([*COMMAND, *words], text=True)
+    else:
+        monkeypatch.setattr(logging.root, "handlers", [])  # Hydra sets up logging anew
+        monkeypatch.setattr(logging.root, "level", logging.root.level)
+        printed = run(*words)
     *events, last = map(json.loads, Path("events.jsonl").read_text().splitlines())
     assert last == ["over"]
     folders = [path.parent for path in Path("out").absolute().rglob("summary.json")]

@@ -3,10 +3,11 @@
 import errno
 import json
 import os
+import random
+import runpy
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 from helpers import (
     COMMAND,
+    PENGUINS,
     ROOT,
     TINY,
     StopAfter,
@@ -116,10 +118,39 @@ def test_a_loader_worker_outlives_a_signal_that_comes_as_it_starts(monkeypatch, 
     assert [inputs.tolist() for inputs, _ in batches] == [[0, 1], [2, 3]]
 
 
-def test_a_sweep_killed_at_random_moments_ends_the_same():
-    script = [sys.executable, ROOT / "scripts/kill_sweep.py", "--kills", "3", "--seed", "0"]
-    result = subprocess.run(script, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_a_sweep_killed_at_random_moments_ends_the_same(run):
+    """As scripts/kill_sweep.py, but every kill waits for training to be under way."""
+    script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
+    folder = Path("killed")
+
+    def logs():
+        return "".join(log.read_text() for log in sorted(folder.glob("runs/*/train.log")))
+
+    for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
+        before, process = logs(), script["start"](folder)
+        while logs() == before and process.poll() is None:
+            time.sleep(0.02)
+        time.sleep(rng.uniform(0, 0.2))
+        assert process.poll() is None, process.communicate()[1]
+        script["kill"](process, number)
+    run(*script["SWEEP"], f"output_dir={folder}")
+    assert "Resumed" in logs()
+
+    run(*script["SWEEP"], "output_dir=undisturbed")
+    assert script["tables"](folder) == script["tables"](Path("undisturbed")) != {}
+
+
+def test_a_run_that_fails_costs_the_others_of_its_job_nothing(monkeypatch):
+    monkeypatch.setattr("early_late.launch.runner.speed_ups.stack_size", lambda loader, count: 1)
+    runs = [prepared(*PENGUINS, f"schedule={name}") for name in ("none", "standard")]
+
+    def fail_the_first(trainer):
+        if trainer.run is runs[0]:
+            raise RuntimeError("out of luck")
+
+    with pytest.raises(RuntimeError, match="out of luck"):
+        train_in("runs", runs, watch=fail_the_first)
+    assert [summary(run.folder.path)["status"] for run in runs] == ["failed", "finished"]
 
 
 def test_identity_ignores_what_does_not_decide_the_result():

@@ -184,7 +184,13 @@ class Net(nn.Sequential):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher):
+def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher, monkeypatch):
+    if launcher == "submitit_local":  # it would wait 15 s for the result of each killed job
+        Path("site").mkdir()
+        Path("site/sitecustomize.py").write_text(
+            "import submitit\nsubmitit.Job._results_timeout_s = 1"
+        )
+        monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=":")
     module = f"net_{uuid.uuid4().hex}"
     Path(f"{module}.py").write_text(FRAGILE)
     command = [
@@ -194,8 +200,8 @@ def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher):
         f"model._target_={module}.Net",
         "+model.fate=killed,raises,lives",
     ]
-    command += [f"hydra/launcher={launcher}", "output_dir=out"]
-    printed = run(*command, code=1)
+    command += ["output_dir=out"]
+    printed = run(*command, f"hydra/launcher={launcher}", code=1)
     statuses = {
         f.name.split("fate=")[1].split("-")[0]: summary(f)["status"]
         for f in Path("out").glob("Net*")
@@ -204,7 +210,7 @@ def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher):
     assert "out of luck" in printed
     assert "train.log" in printed
     Path("mended").touch()
-    assert "2 runs to train, 1 already done" in run(*command)
+    assert "2 runs to train, 1 already done" in run(*command, "hydra.launcher.n_jobs=1")
 
 
 def test_local_jobs_share_the_cores(monkeypatch):
