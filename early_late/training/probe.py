@@ -60,10 +60,11 @@ class Probe:
                 masks_off = self._compare(batches, reference, step)
             stats = self._compare(batches, reference, step) if rate else masks_off
         before, self.gradient_before = self.gradient_before, None
+        moved = (self._weights() - self.initial_weights).double().numpy()
         row = asdict(stats) | {
             "step": step,
             "dropout_rate": rate,
-            "distance": float(np.linalg.norm((self._weights() - self.initial_weights).double())),
+            "distance": math.sqrt(np.square(moved).sum()),  # norm() rounds by the thread count
             "gde_masks_off": masks_off.gde,
             "reference_size": reference_size,
             "whole_set_cosine": math.nan if before is None else cosine(before, reference.gradient),
