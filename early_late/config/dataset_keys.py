@@ -36,7 +36,9 @@ class DatasetConfig(Part):
         None, "By channel, for pixels from 0 to 1. Null: the training split's.", NOT_NEGATIVE
     )
     std: list[float] | None = setting(None, "As `dataset.mean`; give both or neither.", POSITIVE)
-    pad_id: int | None = setting(None, "Pads token ids. Null: the model's own, or 0.", NOT_NEGATIVE)
+    pad_id: int | None = argument(
+        None, "Pads a Dataset's token ids. Null: the model's own, or 0.", NOT_NEGATIVE
+    )
     scale_targets: bool | None = setting(
         None, "Standardise regression targets. Null: unless the model's outputs are bounded."
     )

@@ -18,7 +18,7 @@ from torch import Tensor
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.parts import bind_part, find_target
+from early_late.config.parts import bind_part, find_target, parameters_of
 from early_late.config.schema import AugmentConfig, Config
 from early_late.data.arrays import with_channels_first
 from early_late.data.datasets import KEYS_READ
@@ -130,9 +130,11 @@ _loaded: dict[tuple[str, EarlierSplit | None, str], Data] = {}
 def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
     task = find_target("task", config.task.target_path) if config.task.name else None
     dataset = config.dataset
-    data = load_data(
-        replace(dataset, pad_id=None, scale_targets=None), getattr(task, "kind", ""), earlier
-    )
+    # These are filled in after the first reading, and must not cause a second.
+    to_read = replace(dataset, scale_targets=None)
+    if dataset._target_ and "pad_id" not in parameters_of("dataset", dataset):
+        to_read.pad_id = None
+    data = load_data(to_read, getattr(task, "kind", ""), earlier)
     changes: dict[str, Any] = {"pad_id": dataset.pad_id} if dataset.pad_id else {}
     if dataset.scale_targets is False:
         changes |= {"target_mean": torch.zeros(()), "target_std": torch.ones(())}

@@ -36,15 +36,15 @@ def unused_keys(config: Config) -> list[str]:
     unused = []
     read = KEYS_READ.get(config.dataset.name, ())
     if config.dataset._target_:
-        read = ("workers", *SPLIT_KEYS)  # by data/user_dataset.py
+        read = ("workers", "pad_id", *SPLIT_KEYS)  # by data/user_dataset.py
     for key in unused_arguments("dataset", config.dataset):
         if key in read:
             continue
         if getattr(config.dataset, key) not in (None, getattr(DatasetConfig, key)):
             owners = [name for name in ("folder", "table", "text") if key in KEYS_READ[name]]
+            other = f", or use dataset={' or '.join(owners)}" if owners else ""
             raise UserError(
-                f"dataset.{key} has no effect on {config.dataset.name}. Remove it, or use "
-                f"dataset={' or '.join(owners)}."
+                f"dataset.{key} has no effect on {config.dataset.name}. Remove it{other}."
             )
         unused.append(f"dataset.{key}")
     for key in unused_arguments("optimizer", config.optimizer):

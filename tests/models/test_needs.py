@@ -74,6 +74,13 @@ def test_texts_are_padded_with_the_models_own_id(run):
     assert run("evaluate", "run")
 
 
+def test_a_pad_id_reaches_a_function_that_takes_it_and_is_refused_where_nothing_does(refused):
+    code = "def load(pad_id): return [([float(n)], n % 2) for n in range(pad_id)]"
+    data = prepared(f"dataset._target_={write_module(code)}.load", "+dataset.pad_id=30").data
+    assert len(data.train) + len(data.held_out) == 30
+    assert "has no effect" in refused("train", "dataset.pad_id=3")
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

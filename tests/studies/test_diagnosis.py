@@ -43,6 +43,12 @@ def test_without_a_true_effect_a_gain_is_claimed_at_most_five_times_in_a_hundred
     assert share_of_claims(truth, 500) <= 0.05
 
 
+@pytest.mark.parametrize("dependence", [{"group_size": 20}, {"window": 10}])
+def test_examples_that_depend_on_each_other_must_be_averaged(dependence):
+    assert share_of_claims(Truth(examples=600, luck=1, **dependence), 200) <= 0.05
+    assert share_of_claims(Truth(examples=600, luck=1, averages=False, **dependence), 100) > 0.05
+
+
 @pytest.mark.parametrize("standard", [-6, 0, 2])
 def test_a_gain_of_twice_the_spread_is_found_four_times_in_five(standard):
     assert share_of_claims(Truth(gain=2, standard=standard), 100) >= 0.8
