@@ -57,10 +57,16 @@ class SchedulerCallback:
             options.setdefault("total_steps", max(int(total_steps), 2))
         self.scheduler = DropoutScheduler(model, **options)
         self.scheduler.set_step(step)
-        if known and schedule in WITH_CUTOFF and options["cutoff_step"] >= total_steps:
+        self._cutoff_step, self._end_is_known = options["cutoff_step"], known
+        if known:
+            self._warn_if_before_cutoff(total_steps)
+
+    def _warn_if_before_cutoff(self, last_step: float) -> None:
+        schedule = self._options["schedule"]
+        if schedule in WITH_CUTOFF and self._cutoff_step >= last_step:
             warnings.warn(
-                f"Training ends at step {total_steps}, and never passes the {schedule} schedule's "
-                f"cutoff, step {options['cutoff_step']}. Unless this is a trial, lower the cutoff.",
+                f"Training ends at step {last_step}, and never passes the {schedule} schedule's "
+                f"cutoff, step {self._cutoff_step}. Unless this is a trial, lower the cutoff.",
                 stacklevel=1,
             )
 
@@ -74,3 +80,5 @@ class SchedulerCallback:
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.scheduler.close()
+        if not self._end_is_known:
+            self._warn_if_before_cutoff(self.scheduler.steps_done + 1)

@@ -26,7 +26,10 @@ class DropoutCallback(SchedulerCallback, Callback):
             raise ValueError("Name the submodule that takes the input, as in include='net'.")
         groups = trainer.num_training_batches / trainer.accumulate_grad_batches
         per_epoch = math.ceil(groups) if math.isfinite(groups) else groups
-        self._attach(module, _steps_done(trainer), per_epoch, trainer.estimated_stepping_batches)
+        total = trainer.estimated_stepping_batches
+        if len(trainer.optimizers) > 1 and total == trainer.max_steps:
+            total = math.inf  # max_steps counts every optimizer's steps, so the batches are unknown
+        self._attach(module, _steps_done(trainer), per_epoch, total)
         self._logged_step = None
         if self._gde.every:
             self._measurement(trainer, batch_idx=0)  # so that a refusal comes before training

@@ -106,6 +106,13 @@ def fit(module, callback, **options):
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(5, 3)))
 
 
+def test_max_steps_of_several_optimizers_is_not_taken_for_the_number_of_batches():
+    with pytest.raises(ValueError, match="total_steps"):
+        fit(TwoOptimizers(), for_lightning.DropoutCallback("increasing"), max_steps=8)
+    with pytest.warns(UserWarning, match="ends at step 4"):
+        fit(TwoOptimizers(), for_lightning.DropoutCallback("late", cutoff_step=6), max_steps=8)
+
+
 @pytest.mark.filterwarnings("ignore:Training ends")
 @pytest.mark.parametrize(
     "trial", [{"fast_dev_run": True}, {"max_steps": 2}, {"limit_train_batches": 1, "max_epochs": 1}]
