@@ -137,7 +137,8 @@ def test_windows_of_a_series_ask_for_a_split_and_are_held_out_in_order(refused, 
     options = saved(kind, x, change if task == "regression" else 1 * (change > 0))
     options = [*options, f"task={task}", "dataset.test_fraction=0.2"]
     assert "dataset.split=ordered" in refused("train", *options)
-    for more, rows in (([], x[480:]), ([VALIDATION], x[400:480])):
+    # The validation split is a sixth of what the gap of 12 leaves.
+    for more, rows in (([], x[480:]), ([VALIDATION], x[390:468])):
         held_out = data_of(*options, "dataset.split=ordered", *more).held_out
         assert np.allclose(held_out.points(), rows)
     assert len(data_of(*options, "dataset.split=random").held_out) == 120
@@ -189,15 +190,23 @@ def test_copied_images_stay_on_one_side(monkeypatch, reading):
         else:
             Image.open(path).save(path.with_suffix(".bmp"))
     for more in ([], [VALIDATION]):
-        data = data_of(*FOLDER, f"dataset.stream={reading != 'cached'}", *more)
+        data = data_of(
+            *FOLDER, f"dataset.stream={reading != 'cached'}", "dataset.split=random", *more
+        )
         assert "24 examples are copies" in str(data.notes)
-        assert set(inputs_of(data.train)).isdisjoint(inputs_of(data.held_out))
+        train, held_out = (
+            {split.plain(n).numpy().tobytes() for n in range(len(split))}
+            if reading != "cached"
+            else set(inputs_of(split))
+            for split in (data.train, data.held_out)
+        )
+        assert train.isdisjoint(held_out)
 
 
 def test_a_test_folder_with_copies_of_training_images(refused):
     write_images("images/train")
     shutil.copytree("images/train", "images/test")
-    assert "16 of 16 test examples" in refused("train", *FOLDER)
+    assert "is the training split" in refused("train", *FOLDER)
     shutil.rmtree("images/test")
     write_images("images/test", size=30)
     shutil.copy("images/train/dark/0.png", "images/test/light/again.png")

@@ -175,13 +175,10 @@ def test_float_images_may_have_their_channels_last():
     assert last.train.fingerprint() == data_of(*ARRAYS).train.fingerprint()
 
 
-def test_hours_and_codes_are_features():
+def test_the_hour_of_day_is_a_feature():
     rng = np.random.default_rng(0)
-    seats = rng.choice(["1A", "1B", "2A"], 240)
-    write_table(
-        rng.normal(size=(240, 2)), rng.integers(2, size=240), hour=[*range(24)] * 10, seat=seats
-    )
-    assert data_of(*TABLE, "dataset.split=ordered").train.shape == (2 + 1 + 3,)
+    write_table(rng.normal(size=(240, 2)), rng.integers(2, size=240), hour=[*range(24)] * 10)
+    assert data_of(*TABLE).train.shape == (3,)
 
 
 def test_a_diagnosis_counts_groups_and_not_rows(run):

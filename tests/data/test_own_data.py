@@ -197,7 +197,7 @@ def test_changed_data_or_code_makes_a_new_run(monkeypatch, sampled):
         np.save("x.npy", x)
         edit(f"{module}.py", "import ", f"{line}import ")
         run_data._loaded.clear()
-        run = prepared(f"dataset._target_={module}.from_file", *SHORT)
+        run = prepared(f"dataset._target_={module}.from_file", *SHORT, "dataset.split=random")
         identities.append(str(run.identity))
     assert [identities.index(identity) for identity in identities] == [0, 0, 2, 3]
     assert ("1 item in 3" in str(run.notes)) == sampled
@@ -209,6 +209,7 @@ def test_a_run_on_sampled_data_is_reused_only_where_its_folder_is_named(run, ref
     monkeypatch.setattr(user_dataset, "MAX_READ_BYTES", 600)
     np.save("x.npy", X)
     command = ["train", f"dataset._target_={write_module(DATA)}.from_file", *SHORT]
+    command += ["dataset.split=random"]
     run(*command)
     [folder] = Path("outputs").iterdir()
     assert f"output_dir={folder} " in refused(*command)

@@ -28,7 +28,7 @@ def read(text, *options):
 def test_softmax_regression_on_the_penguins():
     runs = [prepared("experiment=penguins", f"dataset.split_seed={seed}") for seed in range(5)]
     assert "342 complete rows; 2 incomplete" in runs[0].notes[0]
-    assert "240 training and 102 test" in runs[0].notes[2]
+    assert "240 training and 102 test" in runs[0].notes[3]
     accuracies = [summary(*train_in("runs", [run]))["test_accuracy"] for run in runs]
     assert np.mean(accuracies) >= 92
 
@@ -108,7 +108,11 @@ def with_quotes(opening, closing):
         (with_column("tag", [f"bird{n}" for n in range(344)]), [], "identifier"),
         (with_column("id", range(344)), [], "identifier"),
         (with_column("mass", [f"{n % 9}.5 kg" for n in range(344)]), [], "'0.5 kg'"),
-        (with_column("mass", [f"{n % 9}kg" for n in range(344)]), [], "'0kg'"),
+        (
+            with_column("mass", [f"{n % 9}kg" for n in range(344)]),
+            [],
+            "cannot read as numbers, such as '0kg'",
+        ),
         (with_column("mass", ["-"] * 300 + [n % 9 for n in range(44)]), [], "'-'"),
         (with_column("comment", ""), [], "'comment'"),
         ("", [], "data.csv"),
@@ -121,7 +125,7 @@ def with_quotes(opening, closing):
         (with_column("id", np.delete(np.arange(350), [5, 6, 7, 90, 91, 200])), [], "'id' counts"),
         (with_column("id", np.arange(344)[::-1] * 10), [], "'id' counts"),
         (with_column("id", np.arange(344) * 7 % 344), [], "'id' counts"),
-        (with_column("id", np.arange(344) % 100), [], "'id' counts"),
+        (with_column("id", np.r_[:152, :124, :68]), [], "'id' counts"),
         (with_column("note", ["x"] * 276 + [""] * 68), [], "remove the class 'Chinstrap'"),
         (with_column("note", ["x", "", "", ""] * 86), [], "'note' has gaps in 258 of 344 rows"),
         (with_quotes(20, 120), [], "data row 19 "),

@@ -19,6 +19,7 @@ from early_late.models.gpt import GPT
 
 TEXT = ["dataset=text", "dataset.path=corpus", "dataset.context=8", "model=gpt_micro"]
 TEXT += ["model.width=16", "model.depth=1", "gde.points=2", "gde.batches=2"]
+TEXT += ["dataset.allow_copies=true"]  # these texts are patterns
 
 
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=4), st.integers(1, 9), st.booleans())
@@ -142,7 +143,7 @@ def test_a_model_that_sees_later_tokens_is_refused(refused):
     ],
 )
 def test_bad_settings_for_text_are_refused(refused, options, message):
-    Path("corpus").write_text("word " * 2000)
+    Path("corpus").write_text(" ".join(map(str, range(2000))))
     assert message in refused("train", *TEXT[:4], *options)
 
 

@@ -15,7 +15,6 @@ LOOKS_NUMERIC = re.compile(
     r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?"
     r"\s?([%$€£)-]|(?!st|nd|rd|th)[^\W\d]{1,3})?"
 )
-MAX_CODES = 20  # so many different cells that all have a letter, such as 1A and 2B, are categories
 RARE_SPELLING = 0.05  # as a share of the usual one
 
 
@@ -65,8 +64,6 @@ def cells_of(files: list[CsvFile], names: list[str]) -> dict[str, np.ndarray]:
 def _looks_numeric(cells: np.ndarray, form: Format) -> bool:
     # By distinct values: a placeholder such as "-" may well fill most rows.
     words = {cell.strip() for cell in pd.unique(cells)} - set(form.gaps_in_numbers)
-    if len(words) <= MAX_CODES and all(re.search(r"[^\W\deE]", word) for word in words):
-        return False
     return 2 * sum(bool(LOOKS_NUMERIC.fullmatch(word)) for word in words) >= max(1, len(words))
 
 
