@@ -56,17 +56,19 @@ class TextSplit(Split):
             yield windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
     def repeats(self, train: Split) -> np.ndarray:
-        """Any passage of twice PASSAGE bytes holds one of the training blocks that we look for."""
+        """Look for the training text's blocks of PASSAGE bytes. A passage twice as long has one."""
         context, matches = self.shape[0], []
-        blocks = np.unique(cast(TextSplit, train).starts[:, None] + np.arange(0, context, PASSAGE))
-        blocks = blocks[np.unique(blocks // PASSAGE, return_index=True)[1]]
-        known = np.unique(self._hashes(blocks))
+        starts = cast(TextSplit, train).starts[:, None]
+        blocks = (starts + PASSAGE - 1) // PASSAGE * PASSAGE + np.arange(0, context, PASSAGE)
+        known = np.sort(np.append(self._hashes(blocks[blocks < starts + context]), np.uint64(0)))
         for rows in np.array_split(np.arange(len(self)), 1 + len(self) * context // (1 << 22)):
             places = (self.starts[rows, None] + np.arange(context)).ravel()
             hashes = self._hashes(places)
+            order = hashes.argsort()  # which makes the search several times as quick
+            places, hashes = places[order], hashes[order]
             nearest = known.take(known.searchsorted(hashes), mode="clip")
             matches.append(places[(hashes == nearest) & (hashes != 0)])
-        begins = np.concatenate(matches)
+        begins = np.sort(np.concatenate(matches))
         # A passage may reach up to a block further on both sides than the block that matched.
         first = begins.searchsorted(self.starts - 2 * PASSAGE, "right")
         return first < begins.searchsorted(self.starts + context + PASSAGE)
