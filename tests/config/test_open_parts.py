@@ -43,7 +43,7 @@ def test_a_new_schedule_is_one_function_and_one_yaml_file(tree):
         flags = ["--config-dir", "my_conf"]
     study = ["study=rate", "study.key=schedule.period", "study.values=[2,4]", "study.seeds=2"]
     command = [*COMMAND, "sweep", *flags, *PENGUINS, "schedule=pulse", *study, "output_dir=out"]
-    subprocess.run(command, env=environment, check=True)
+    subprocess.run([*command, "hydra.launcher.n_jobs=1"], env=environment, check=True)
 
     table = pd.read_csv("out/results.csv")
     assert table["schedule"].tolist() == ["none"] * 2 + ["pulse"] * 4

@@ -118,7 +118,7 @@ def test_a_loader_worker_outlives_a_signal_that_comes_as_it_starts(monkeypatch, 
     assert [inputs.tolist() for inputs, _ in batches] == [[0, 1], [2, 3]]
 
 
-def test_a_sweep_killed_at_random_moments_ends_the_same(run):
+def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
     """As scripts/kill_sweep.py, but every kill waits for training to be under way."""
     script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
     folder = Path("killed")
