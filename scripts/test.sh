@@ -8,5 +8,4 @@ cd "$root"
 "$venv/bin/ruff" format --check .
 "$venv/bin/mypy"
 "$venv/bin/lint-imports" --no-cache --no-logo
-# Tests run side by side, so a thread that spins while it waits takes a core from another.
-OMP_WAIT_POLICY=PASSIVE "$venv/bin/pytest" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+"$venv/bin/pytest" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
