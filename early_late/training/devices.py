@@ -1,6 +1,7 @@
 """Where and how a run computes: its device and processes, threads, precision, DDP, compiling."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -101,6 +102,8 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size(), control)
     finally:
         distributed.destroy_process_group()
+        # Gloo's threads need the GIL to free their last tensors, and abort if Python is exiting.
+        time.sleep(0.5)
 
 
 @contextmanager
