@@ -42,9 +42,11 @@ def vetted(source: Source) -> Source:
     if train.draws_random or train.is_sampled:
         cause = "has random transforms" if train.draws_random else "is too large"
         cause = f"This dataset {cause}, so we cannot look for copies in it"
-    elif _neighbours_are_alike(train):
+    elif (points := _standardised(train)) is None:
+        return source
+    elif _neighbours_are_alike(train, points):
         cause = "Neighbouring examples are far more alike than others"
-    elif share_with_twins(train) > SHARE_WITH_TWINS:
+    elif _share_with_twins(points) > SHARE_WITH_TWINS:
         cause = "Most examples have a near twin, such as a repeated subject or a converted photo"
     else:
         return source
@@ -93,9 +95,9 @@ def in_blocks(examples: int, overlap: int) -> np.ndarray:
     return np.arange(examples) * blocks // examples
 
 
-def share_with_twins(examples: Split) -> float:
-    points = _standardised(examples)
-    if points is None or len(points := points.unique(dim=0)) < 2 * NEAREST:
+def _share_with_twins(points: Tensor) -> float:
+    points = points.unique(dim=0)
+    if len(points) < 2 * NEAREST:
         return 0.0
     chosen = points[np.random.default_rng(0).permutation(len(points))[:SAMPLE]]
     has_twins = []
@@ -106,11 +108,8 @@ def share_with_twins(examples: Split) -> float:
     return torch.cat(has_twins).float().mean().item()
 
 
-def _neighbours_are_alike(examples: Split) -> bool:
+def _neighbours_are_alike(examples: Split, points: Tensor) -> bool:
     """Whether examples are far closer to the next one than to others with the same target."""
-    points = _standardised(examples)
-    if points is None:
-        return False
     targets = examples.known_targets().reshape(len(points), -1)[:, 0]
     rng = np.random.default_rng(0)
     distances = []
