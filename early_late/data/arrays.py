@@ -47,13 +47,8 @@ def load(config: DatasetConfig, task: str) -> Source:
         vocab_size = max(vocab_size, *(int(y.max()) + 1 for y in targets.values()))
     elif task == "regression":
         targets = {name: as_numbers(y) for name, (_, y) in pairs.items()}
-        if (
-            x.dtype == np.uint8
-            and _has_channels_last(x)
-            and y.ndim == 4
-            and y.shape[1:3] == x.shape[1:3]
-        ):
-            targets = {name: y.transpose(0, 3, 1, 2).copy() for name, y in targets.items()}
+        if x.dtype == np.uint8 and _has_channels_last(x):
+            targets = {name: _fields_channels_first(y, x) for name, y in targets.items()}
     else:
         labels = {name: one_label_each(y) for name, (_, y) in pairs.items()}
         values = np.unique(np.concatenate(list(labels.values())))
@@ -93,13 +88,18 @@ def with_channels_first(source: Source) -> Source:
     """Float images as `load` gives those of uint8, and with them any fields of targets."""
     moved: dict[str, Any] = {}
     for name, split in cast(dict[str, TensorSplit], source.splits).items():
-        x, y = split.inputs.numpy(), split.targets
+        x = split.inputs.numpy()
         if x.dtype.kind == "f" and _has_channels_last(x):
-            if y.ndim == 4 and y.shape[1:3] == x.shape[1:3]:
-                y = y.transpose(0, 3, 1, 2).copy()
+            y = _fields_channels_first(split.targets, x)
             inputs = split.inputs.permute(0, 3, 1, 2).contiguous()
             moved[name] = replace(split, inputs=inputs, targets=y, shape=tuple(inputs.shape[1:]))
     return replace(source, **moved)
+
+
+def _fields_channels_first(targets: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Targets with the height and width of these images have their channels last too."""
+    are_fields = targets.ndim == 4 and targets.shape[1:3] == images.shape[1:3]
+    return targets.transpose(0, 3, 1, 2).copy() if are_fields else targets
 
 
 def _has_channels_last(x: np.ndarray) -> bool:
