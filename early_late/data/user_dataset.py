@@ -140,7 +140,8 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
     }
     if task == "classification":
         targets = [split.known_targets() for split in splits.values()]
-        classes = _classes(datasets, [*targets, *map(_targets_between, splits.values())])
+        targets += [_targets_between(split) for split in splits.values() if split.is_sampled]
+        classes = _classes(datasets, targets)
         splits = {name: replace(split, classes=classes) for name, split in splits.items()}
     # Many a Dataset has an argument named split, and that key is then its own.
     method = None if "split" in parameters_of("dataset", config) else config.split
@@ -163,9 +164,8 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
 
 def _targets_between(split: DatasetSplit) -> np.ndarray:
     """Of random items. Every nth item may miss classes that take turns."""
-    count = EXTRA_SAMPLE if split.is_sampled else 1
     with seeded(0):
-        indices = np.random.randint(len(split), size=count).tolist()
+        indices = np.random.randint(len(split), size=EXTRA_SAMPLE).tolist()
         return split._stacked([split.reader.read(split.dataset, index)[1] for index in indices])
 
 
