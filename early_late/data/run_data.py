@@ -39,6 +39,11 @@ class EarlierSplit:
     read: Callable[[DatasetConfig], Source] | None = None  # takes the place of today's reading
 
 
+def follows_todays_rules(earlier: EarlierSplit | None) -> bool:
+    """False for a run of an earlier release, which stored no split."""
+    return earlier is None or earlier.file is not None
+
+
 @dataclass
 class Data:
     train: Split
@@ -179,7 +184,7 @@ def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Sou
 
 
 def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None) -> Data:
-    is_new = earlier is None or earlier.file is not None
+    is_new = follows_todays_rules(earlier)
     if is_new and config.name == "arrays":
         source = with_channels_first(source)
     sizes = [len(split) for split in source.splits.values()]

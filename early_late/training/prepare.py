@@ -11,7 +11,7 @@ from early_late.base.files import output_path
 from early_late.config.adapted import is_pretrained
 from early_late.config.schema import Config
 from early_late.config.settings import walk
-from early_late.data.run_data import Data, EarlierSplit, data_of
+from early_late.data.run_data import Data, EarlierSplit, data_of, follows_todays_rules
 from early_late.models.build import label_of, memory_bytes
 from early_late.models.needs import fill_in_needs
 from early_late.models.setup import model_of
@@ -69,7 +69,7 @@ def prepare(
     if config.eval_every is None:
         config.eval_every = min(1.0, epochs / POINTS_IN_A_CURVE)
     config.warmup_epochs = _warmup_epochs(config, epochs)
-    if earlier_split is None or earlier_split.file:  # or else the run has begun without them
+    if follows_todays_rules(earlier_split):
         notes += fill_in_needs(config, data)
         data = data_of(config, earlier_split)
     rate_at = prepare_parts.schedule(config, epochs, steps_per_epoch)
