@@ -48,6 +48,17 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
 
 
 @contextmanager
+def python_and_numpy_kept() -> Iterator[None]:
+    """Afterwards, put back the global generators of Python and NumPy."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, and afterwards put torch's back for the masks."""
     with torch.random.fork_rng(devices=[]):

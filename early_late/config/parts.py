@@ -7,7 +7,6 @@ A target gets the options in its config, and each of the `facts` about the run (
 import difflib
 import inspect
 import pkgutil
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +15,11 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 from hydra.utils import instantiate
 
 from early_late.base.errors import UserError, first_line
 from early_late.base.files import import_from_working_folder
-from early_late.base.randomness import seeded
+from early_late.base.randomness import python_and_numpy_kept, seeded
 from early_late.config import packaged_options
 from early_late.config.schema import Config, flatten
 from early_late.config.settings import Part
@@ -115,12 +113,9 @@ def _imported(path: str) -> Any:
     if path in IMPORTED_AT and path.partition(".")[0] in sys.modules:
         return pkgutil.resolve_name(path)
     IMPORTED_AT[path] = time.time()
-    states = random.getstate(), np.random.get_state()
-    with seeded(0):  # so that what a file draws as it loads is the same in every process
-        target = pkgutil.resolve_name(path)
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    return target
+    # Seeded, so that what a file draws as it loads is the same in every process.
+    with python_and_numpy_kept(), seeded(0):
+        return pkgutil.resolve_name(path)
 
 
 def nested_targets(value: Any) -> Iterator[str]:

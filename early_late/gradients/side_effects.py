@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from early_late.base.randomness import python_and_numpy_kept
+
 MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the tables of parameters, buffers and hooks
 CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)  # a subclass may be frozen
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -23,13 +25,13 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     # named_buffers() would leave out those that are None.
     buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
     values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     device = next(model.parameters()).device
     devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
     try:
         if not model.training:  # otherwise keep layers that the user froze in eval mode
             model.train()
         with (
+            python_and_numpy_kept(),
             torch.random.fork_rng(devices, device_type=device_type),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -37,8 +39,6 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         ):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         for module, training in modes:
             module.training = training
         for buffer, saved in values:
