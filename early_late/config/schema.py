@@ -251,6 +251,7 @@ class CommandConfig(Config):
     output_dir: str | None = setting(None, "Where results go. Null: under `outputs/`.", text="path")
     dry_run: bool = setting(False, "Only check, list the runs and estimate the time.")
     ignore_code_changes: bool = setting(False, "Resume or reuse runs that differ only in code.")
+    resume: bool = setting(False, "Reuse a script's stored trials without repeating one first.")
     tables: dict[str, Any] = setting({}, "Free space for a recipe's `${…}` look-ups.")
 
 

@@ -22,6 +22,9 @@ class StudyConfig:
     key: str | None = setting(None, "The key or group that varies.")
     values: list[Any] | None = setting(None, "The values of `study.key`.")
     shares: list[float] | None = setting(None, "Default values, as shares of `epochs`.", BELOW_ONE)
+    lr_factors: list[float] = setting(
+        [0.25, 0.5, 1.0, 2.0, 4.0, 8.0], "For your own loop, the values of `study=lr`.", POSITIVE
+    )
     second_key: str | None = setting(None, "A second key, for a grid over both.")
     second_values: list[Any] | None = setting(None, "The values of `study.second_key`.")
     schedules: list[str] | None = setting(
