@@ -68,9 +68,11 @@ def diagnose(composer: Composer, words: list[str]) -> int:
 
         # Imported late, so that training need not wait for pandas and matplotlib.
         from early_late.report.collect import collect
-        from early_late.report.write import show_report_location, write_report
+        from early_late.report.write import show, show_report_location, write_report
 
-        write_report(collect([folder.path]), folder.path)
+        results = collect([folder.path])
+        write_report(results, folder.path)
+    show(results)
     show_report_location(folder.path)
     say_unwrapped(f"\n{verdict}")
     return 0 if verdict.regime else 1

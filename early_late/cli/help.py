@@ -90,7 +90,7 @@ Keys, with their defaults
 @ diagnose.rate_factors diagnose.cutoff_shares task.metric
 """,
     "report": """\
-Usage: early-late report DIR... [output_dir=DIR]
+Usage: early-late report DIR... [key=value ...]
 
 Make tables, figures and report.html from folders of runs, finished or not.
 It trains nothing.
@@ -102,6 +102,7 @@ Examples
 Keys
   output_dir=DIR               By default the folder itself, if you name one
                                folder of runs, or else a new one under outputs/.
+  baseline=ARM                 Compare with this arm, as the table names it.
   ignore_code_changes=false    Pool runs that differ only in code.
 """,
     "evaluate": """\

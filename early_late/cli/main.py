@@ -137,12 +137,9 @@ def _on_folders(command: str, words: list[str], flags: argparse.Namespace) -> in
         raise UserError(f"{command} takes one folder or more, as in outputs/NAME.")
     if command == "evaluate":
         return _load(command)(paths[0], _composer(_overrides(settings), flags))
-    output_dir = settings.pop("output_dir", None)
     if command == "report":
-        ignore = settings.pop("ignore_code_changes", "false").lower()
-        if settings or ignore not in ("true", "false"):
-            raise UserError("report takes folders, output_dir=DIR and ignore_code_changes=true.")
-        return _load(command)(paths, output_dir, ignore == "true")
+        return _load(command)(paths, settings)
+    output_dir = settings.pop("output_dir", None)
     draws = settings.pop("draws", "30")
     if not draws.isdecimal():
         raise UserError(f"draws must be a whole number, not {draws!r}.")

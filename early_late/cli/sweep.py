@@ -50,9 +50,11 @@ def sweep(composer: Composer) -> int:
 
         # Imported late, so that training need not wait for pandas and matplotlib.
         from early_late.report.collect import collect
-        from early_late.report.write import show_report_location, write_report
+        from early_late.report.write import show, show_report_location, write_report
 
-        failed = write_report(collect([folder.path]), folder.path)
+        results = collect([folder.path])
+        write_report(results, folder.path)
+    failed = show(results)
     show_report_location(folder.path)
     return 1 if failed else 0
 

@@ -3,12 +3,13 @@
 from early_late.base.errors import listed
 from early_late.report.figures import legend_name
 from early_late.report.gradient_tables import early_mean
-from early_late.report.results import ArmResults, Results
+from early_late.report.results import ArmResults, Results, in_a_sentence
 from early_late.report.tables import tuned_changes
 from early_late.studies.sentences import spell_change
 from early_late.studies.statistics import Difference
 
 MAX_NAMED = 3  # arms in one list
+
 Changes = dict[ArmResults, Difference]
 
 
@@ -16,45 +17,51 @@ def answer(results: Results) -> list[str]:
     if not results.finished_arms:
         return ["No run has finished."]
     changes = {arm: c for arm, c in results.changes(results.column).items() if c.n}
-    tuned = _at_tuned_values(results)
-    if not changes and not tuned:
+    if not changes:
         return [_without_baseline(results)]
-    sentences = _differences(results, changes) if changes else []
-    if tuned and sentences:
+    sentences = _differences(results, changes)
+    if tuned := _at_tuned_values(results):
         first = sentences[0]
         sentences[0] = f"At equal {results.study['tune_key']}: {first[0].lower()}{first[1:]}"
     return [*tuned, *sentences, *_gde(results), _not_controlled(results)]
 
 
 def _differences(results: Results, changes: Changes) -> list[str]:
-    metric, measure = results.metric, _measure(results)
+    metric, measure, against = results.metric, _measure(results), results.against
     ranked = sorted(changes, key=lambda arm: metric.gain(changes[arm].mean), reverse=True)
     significant = [arm for arm in ranked if changes[arm].is_significant]
-    better = {arm: changes[arm] for arm in significant if metric.gain(changes[arm].mean) > 0}
-    worse = {arm: changes[arm] for arm in reversed(significant) if arm not in better}
-    name, amount = _name(ranked[0]), spell_change(changes[ranked[0]], metric)
-    best = f"{name} at {amount}"
+    better = [arm for arm in significant if metric.gain(changes[arm].mean) > 0]
+    worse = [arm for arm in reversed(significant) if arm not in better]
+
+    def amounts(arms: list[ArmResults]) -> str:
+        return listed(
+            [f"{_name(a)} at {spell_change(changes[a], metric)}" for a in arms], MAX_NAMED
+        )
+
     if all(change.n == 1 for change in changes.values()):
         return [
-            f"One seed cannot tell an effect from chance. Against no dropout in {measure}, "
-            f"the best arm is {best}."
+            f"One seed cannot tell an effect from chance. Against {against} in {measure}: "
+            f"{amounts(ranked)}."
         ]
     if len(changes) == 1:
+        [(arm, change)] = changes.items()
         verb = "does not differ significantly from"
         if significant:
             verb = "is better than" if better else "is worse than"
-        return [f"In {measure}, {name} {verb} no dropout: {amount}."]
-    opening = "After Holm's correction, "
-    if not significant:
-        return [f"{opening}no arm differs from no dropout in {measure}. The best is {best}."]
-    first = f"{opening}no arm beats no dropout in {measure}."
+        return [f"In {measure}, {_name(arm)} {verb} {against}: {spell_change(change, metric)}."]
+
+    opening = "After Holm's correction,"
     if better:
         count = f"{len(better)} of {len(changes)} arms {'beats' if len(better) == 1 else 'beat'}"
-        first = f"{opening}{count} no dropout in {measure}: {_listed(results, better)}."
-    if not worse:
-        return [first]
-    count = "One arm does" if len(worse) == 1 else f"{len(worse)} arms do"
-    return [first, f"{count} worse: {_listed(results, worse)}."]
+        sentences = [f"{opening} {count} {against} in {measure}: {amounts(better)}."]
+    else:
+        sentences = [f"{opening} no arm beats {against} in {measure}."]
+        if ranked[0] not in worse:
+            sentences[0] += f" The nearest is {amounts(ranked[:1])}."
+    if worse:
+        count = "One arm does" if len(worse) == 1 else f"{len(worse)} arms do"
+        sentences.append(f"{count} worse: {amounts(worse)}.")
+    return sentences
 
 
 def _without_baseline(results: Results) -> str:
@@ -64,30 +71,33 @@ def _without_baseline(results: Results) -> str:
     subject = "The best arm" if len(arms) > 1 else "The only finished arm"
     return (
         f"{subject} is {_name(best)}, with a {_measure(results)} of {score}. Nothing is tested: "
-        "that takes runs that differ only in their schedule, one of them with schedule=none."
+        "that takes a baseline with the same seeds, which has schedule=none or is named, as in "
+        "`early-late report FOLDER baseline=ARM`."
     )
 
 
 def _at_tuned_values(results: Results) -> list[str]:
-    """Where no dropout was tuned too, the comparison at the best values is the one that counts."""
+    """Where the baseline was tuned too, the comparison at the best values is what counts."""
     changes = tuned_changes(results)
-    plain_was_tuned = any(arm.schedule == "none" for arm in changes)
+    baseline_was_tuned = any(arm in results.baselines for arm in changes)
     changes = {arm: change for arm, change in changes.items() if change.n}
-    if not (plain_was_tuned and changes):
+    if not (baseline_was_tuned and changes):
         return []
     best = max(changes, key=lambda arm: results.metric.gain(changes[arm].mean))
     among = f", the best of {len(changes)} before correction," if len(changes) > 1 else ""
     return [
-        f"With {results.study['tune_key']} tuned on validation data, for no dropout too, "
+        f"With {results.study['tune_key']} tuned on validation data, for {results.against} too, "
         f"{_name(best)}{among} changes the {_measure(results)} by "
         f"{spell_change(changes[best], results.metric)}."
     ]
 
 
 def _gde(results: Results) -> list[str]:
+    if not results.is_about_gradients:
+        return []
     changes = {arm: early_mean(arm, arm.curve_change("gde")) for arm in results.finished_arms}
     changes = {arm: change for arm, change in changes.items() if change.n}
-    if not (results.is_about_gradients and changes):
+    if not changes:
         return []
     lowest = min(changes, key=lambda arm: changes[arm].mean)
     which = ", the lowest of any arm" if len(changes) > 1 else ""
@@ -105,15 +115,10 @@ def _not_controlled(results: Results) -> str:
         faults.append(f"the best epoch was chosen on the {results.held_out} set")
     if results.problems:
         faults.append("runs that did not finish are left out")
-    if any(run.environment for arm in results.arms for run in arm.finished.values()):
+    if any(run.environment for run in results.runs):
         faults.append("the runs differ in device or library versions")
     faults.append(f"the intervals leave out the {results.held_out} set's sampling error")
     return f"Not controlled: {'; '.join(faults)}."
-
-
-def _listed(results: Results, changes: Changes) -> str:
-    items = [f"{_name(arm)} at {spell_change(c, results.metric)}" for arm, c in changes.items()]
-    return listed(items, MAX_NAMED)
 
 
 def _measure(results: Results) -> str:
@@ -122,6 +127,4 @@ def _measure(results: Results) -> str:
 
 
 def _name(arm: ArmResults) -> str:
-    """Such as "early (cutoff 2)", since a comma would get lost in a list."""
-    schedule, _, settings = arm.name.partition(", ")
-    return f"{schedule} ({settings})" if settings else legend_name(arm)
+    return legend_name(arm) if arm.name == arm.schedule else in_a_sentence(arm.name)

@@ -11,66 +11,77 @@ from early_late.base.console import short
 from early_late.base.errors import UserError
 from early_late.base.files import read_json
 from early_late.report.arm_names import name_arms
+from early_late.report.baselines import compare_with_named, compare_with_schedule
 from early_late.report.pooling import make_comparable, note_environments, notes_on_code
 from early_late.report.results import ArmResults, Results, RunResult
 from early_late.store.folder import FINAL, RunFolder, check_version
-from early_late.store.identity import TREATMENT, arm_key, digest, without
+from early_late.store.identity import arm_key, without
 from early_late.store.manifest import Manifest, read_manifest
 from early_late.store.migrations.records import upgrade_verdict
 from early_late.tasks.metric import LOSS, Metric
 
 
-def collect(paths: list[Path], ignore_code_changes: bool = False) -> Results:
+def collect(
+    paths: list[Path], ignore_code_changes: bool = False, baseline: str | None = None
+) -> Results:
     for path in paths:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder.")
-    folders = dict.fromkeys(run for path in paths for run in _run_folders(path.resolve()))
-    entries, problems = _read_runs(list(folders))
-    if not entries:
+    root = paths[0].resolve()
+    manifest = (read_manifest(root) if len(paths) == 1 else None) or Manifest()
+    verdict = _read_verdict(root) if len(paths) == 1 else {}
+    folders = list(dict.fromkeys(run for path in paths for run in _run_folders(path.resolve())))
+    found, problems = _read_runs(folders)
+    if not (found or verdict):
         detail = f" ({problems[0]})" if problems else ""
         raise UserError(f"There are no runs in {', '.join(map(str, paths))}{detail}.")
 
-    root = paths[0].resolve()
-    manifest = (read_manifest(root) if len(paths) == 1 else None) or Manifest()
+    metric = Metric(**manifest.metric) if manifest.metric else _shared_metric(found)
     ignore_code_changes = ignore_code_changes or manifest.ignore_code_changes
-    code_notes = notes_on_code(entries, ignore_code_changes)
-    make_comparable([run.identity for run in entries], ignore_code_changes)
-    arms = _group(entries)
+    notes = notes_on_code(found, ignore_code_changes)
+    make_comparable([run.identity for run in found], metric, ignore_code_changes)
+    arms = _group([run for run in found if run.status != "finished" or _logged(run, metric)])
     runs = [run for arm in arms for run in arm.by_seed.values()]
+    if len(runs) < len(found):
+        notes.append(
+            f"{len(found) - len(runs)} runs are left out: they repeat another, or did not log the "
+            f"{metric.label}."
+        )
     incomplete = bool(problems) or any(run.status not in FINAL for run in runs)
     problems += [_problem(run) for run in runs if run.status != "finished"]
     damaged = [line for arm in arms for run in arm.finished.values() for line in _read_curves(run)]
-    notes = [*note_environments(arms), *code_notes]
-    if len(runs) < len(entries):
-        notes.append(f"{len(entries) - len(runs)} runs repeat another one, and are left out.")
 
-    study, verdict = manifest.study, {}
-    listed = {RunFolder(root / "runs" / name) for name in manifest.runs}
-    if listed and (others := len(folders.keys() - listed)):
+    study = manifest.study
+    listed = {RunFolder(root / "runs" / name) for name in (*manifest.runs, *manifest.earlier_runs)}
+    if listed and (others := len(set(folders) - listed)):
         notes.append(f"{others} of the runs lie in the study's folder, but are not part of it.")
-        study = study | {"key": None, "second_key": None}  # they may differ in any key
-    elif study.get("name") == "diagnose" and not incomplete:
-        verdict = read_verdict(root)
-    if manifest.earlier_runs:
-        notes.append(f"{len(manifest.earlier_runs)} runs of earlier commands are left out.")
+        study, verdict = study | {"key": None, "second_key": None}, {}  # any key may differ
+
+    # A study lists its references first.
+    order = {name: place for place, name in enumerate(manifest.runs)}
     varying, shown = name_arms(arms)
-    arm_of = {run.stored_arm: arm_key(run.identity) for run in entries}
+    if baseline:
+        compare_with_named(arms, baseline)
+    else:
+        as_listed = sorted(arms, key=lambda arm: _place_in(order, arm))
+        compare_with_schedule(as_listed, (study.get("references") or ["none"])[0])
+    arm_of = {run.stored_arm: arm_key(run.identity) for run in found}
     return Results(
         arms=arms,
-        metric=_shared_metric(arms),
+        metric=metric,
         varying=varying,
         shown=shown,
         problems=problems,
         incomplete=incomplete,
         study=study,
         picks=[pick | {"arm": arm_of.get(pick["arm"])} for pick in manifest.picks],
-        verdict=verdict,
-        notes=notes,
+        verdict={} if incomplete or baseline else verdict,
+        notes=[*note_environments(arms), *notes],
         damaged=damaged,
     )
 
 
-def read_verdict(folder: Path) -> dict[str, Any]:
+def _read_verdict(folder: Path) -> dict[str, Any]:
     """Empty if the folder has none."""
     path = folder / "verdict.json"
     if not path.is_file():
@@ -86,7 +97,10 @@ def _run_folders(root: Path) -> Iterator[RunFolder]:
         parent = Path(name)
         if manifest := read_manifest(parent):  # it also knows of runs that are gone
             yield from (RunFolder(parent / "runs" / name) for name in manifest.runs)
-            left_out.update(parent / "runs" / name for name in manifest.earlier_runs)
+            for path in (parent / "runs" / name for name in manifest.earlier_runs):
+                # A sweep grows, but a verdict rests on the runs of one command.
+                if manifest.study["name"] == "diagnose" or not RunFolder(path).is_final():
+                    left_out.add(path)
             if manifest.runs:
                 left_out.add(parent / "tuning")
         elif "identity.json" in files:
@@ -101,9 +115,10 @@ def _read_runs(folders: list[RunFolder]) -> tuple[list[RunResult], list[str]]:
         try:
             if description := folder.description():
                 label, identity = description["label"], folder.identity_beside({})
-                metrics = [Metric(**metric) for metric in description["metrics"]]
                 key = arm_key(description["identity"])
-                runs.append(RunResult(folder, label, identity, key, folder.summary(), metrics))
+                runs.append(
+                    RunResult(folder, label, identity, key, folder.summary(), folder.metrics())
+                )
             else:
                 problems.append(f"missing: {short(folder.path)}")
         except UserError as error:
@@ -111,11 +126,18 @@ def _read_runs(folders: list[RunFolder]) -> tuple[list[RunResult], list[str]]:
     return runs, problems
 
 
-def _shared_metric(arms: list[ArmResults]) -> Metric:
+def _shared_metric(runs: list[RunResult]) -> Metric:
     """The one that all runs chose. Runs that chose different ones still have their loss."""
-    names = {arm.settings["task.metric"] for arm in arms}
-    first = next(iter(arms[0].by_seed.values()))
-    return next((metric for metric in first.metrics if names == {metric.name}), LOSS)
+    chosen = {m for run in runs for m in run.metrics if m.name == run.identity["task.metric"]}
+    return chosen.pop() if len(chosen) == 1 else LOSS
+
+
+def _logged(run: RunResult, metric: Metric) -> bool:
+    return metric.column() in run.summary
+
+
+def _place_in(order: dict[str, int], arm: ArmResults) -> int:
+    return min(order.get(run.folder.path.name, len(order)) for run in arm.by_seed.values())
 
 
 def _read_curves(run: RunResult) -> list[str]:
@@ -139,23 +161,18 @@ def _read_curves(run: RunResult) -> list[str]:
     return damaged
 
 
-def _group(entries: list[RunResult]) -> list[ArmResults]:
+def _group(runs: list[RunResult]) -> list[ArmResults]:
+    def rank(run: RunResult) -> tuple:
+        """Of two copies of a run, the finished one with gradients comes last, and stays."""
+        return run.identity["seed"], run.status in FINAL, bool(run.identity.get("gde.enabled"))
+
     arms: dict[str, ArmResults] = {}
-    # Where a run exists twice, the finished copy with gradients comes last and stays.
-    for run in sorted(entries, key=lambda r: (r.status in FINAL, bool(r.identity["gde.enabled"]))):
+    for run in sorted(runs, key=rank):
         key = arm_key(run.identity)
         settings = without(run.identity, "seed", "gde.")
         arm = arms.setdefault(key, ArmResults(key, {"model": run.label} | settings))
         arm.by_seed[run.identity["seed"]] = run
-    plain = {_context(arm): arm for arm in arms.values() if arm.schedule == "none"}
-    for arm in arms.values():
-        arm.by_seed = dict(sorted(arm.by_seed.items()))
-        arm.baseline = None if arm.schedule == "none" else plain.get(_context(arm))
     return list(arms.values())
-
-
-def _context(arm: ArmResults) -> str:
-    return digest(without(arm.settings, *TREATMENT) | {"model": None})
 
 
 def _problem(run: RunResult) -> str:

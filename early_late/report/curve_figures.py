@@ -3,117 +3,146 @@
 import math
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from early_late.report import figures
-from early_late.report.figures import MAX_ARMS, Drawing, clip_axis
+from early_late.report.figures import MAX_ARMS, Drawing, axis_label, clip_axis
 from early_late.report.results import ArmResults, Results
+from early_late.tasks.metric import LOSS
 
 GRADIENT_PANELS = {
-    "gde": "GDE",
-    "gdv": "GDV",
-    "gradient_norm": "Norm of a mini-batch gradient",
-    "distance": "Distance from the initial weights",
+    "gde": "Gradient direction error (0 to 1)",
+    "gdv": "Gradient direction variance (0 to 1)",
+    "gradient_norm": "Mini-batch gradient (L2 norm)",
+    "distance": "From the initial weights (L2 distance)",
 }
 GDE_PART_PANELS = {
-    "whole_set_norm": "Norm of the whole-set gradient",
-    "gradient_noise": "Noise of a mini-batch gradient",
-    "whole_set_cosine": "Cosine of whole-set gradients\none step apart",
-    "gde_masks_off": "GDE with the masks off",
+    "whole_set_norm": "Whole-set gradient (L2 norm)",
+    "gradient_noise": "Mini-batch noise (L2 norm)",
+    "whole_set_cosine": "Whole-set gradients one\nstep apart (cosine)",
+    "gde_masks_off": "GDE with the masks off (0 to 1)",
 }
-# A band may pass what a norm or a cosine can be.
-POSSIBLE_VALUES = dict.fromkeys(GRADIENT_PANELS | GDE_PART_PANELS, (0.0, math.inf))
-POSSIBLE_VALUES["whole_set_cosine"] = (-1, 1.02)
 FEW_ARMS = 4  # with more, curves and their bands hide each other
-# The colour map for several arms of one schedule, and the part of it that is used.
-BASELINE_SHADES = {"none": ("gray", 0.0, 0.7), "standard": ("Oranges", 0.95, 0.4)}
-OTHER_SHADES = ("viridis", 0.93, 0.2)
+
 Curves = dict[ArmResults, pd.DataFrame]
 
 
 def draw_training(results: Results) -> Drawing | None:
     """The curves of many arms lie on top of each other, so those are drawn as differences."""
     metric, column = results.metric, results.metric.column()
-    arms = list(_curves(results, column))
-    dropping = [arm for arm in arms if arm.schedule != "none"]
-    all_paired = bool(dropping) and dropping == list(_curves(results, column, as_changes=True))
-    as_changes = len(arms) > FEW_ARMS and all_paired
-    labels = [metric.heading(results.held_out), figures.TRAIN_LOSS]
+    arms = list(_curves(results.arms, column))
+    compared = [arm for arm in arms if arm not in results.baselines]
+    as_changes = len(arms) > FEW_ARMS and compared == list(_curves(arms, column, as_changes=True))
+    labels = {
+        column: axis_label(results, metric, results.held_out, as_changes),
+        "train_loss": axis_label(results, LOSS, "train", as_changes),
+        "dropout_rate": "Mean drop rate (probability)",
+    }
+    reading = "Each line is one arm over the epochs, and the last panel shows when it drops."
     if as_changes:
-        labels = [figures.change_label(metric, results.held_out), figures.TRAIN_LOSS_CHANGE]
-    panels = {column: labels[0], "train_loss": labels[1], "dropout_rate": "Mean drop rate"}
-    drawing = _draw(results, "curves", panels, "Epoch", as_changes)
+        reading += (
+            f" Lines are differences from {results.against}, so zero is the baseline. The axes fit "
+            "the second half of the run, and earlier values may pass them."
+        )
+    drawing = _draw(results, arms, "curves", labels, reading, as_changes)
     if drawing:
         first = drawing.figure.axes[0]
         first.xaxis.set_major_locator(MaxNLocator(6, integer=first.get_xlim()[1] > 3))
+        for axes in drawing.figure.axes:
+            axes.set_xlabel("Epoch")
         if not as_changes:
             figures.keep_to_percent(first, metric)
     return drawing
 
 
 def draw_gradients(results: Results) -> Drawing | None:
-    return _draw_by_step(results, "gradients", GRADIENT_PANELS)
+    reading = (
+        "A lower direction error means that mini-batch gradients point more as the whole set's "
+        "does, and a lower variance that they agree more with each other."
+    )
+    if not results.is_about_gradients:
+        reading += " For every seed at 40 steps, run `early-late sweep study=gradients`."
+    return _draw_by_step(results, "gradients", GRADIENT_PANELS, reading)
 
 
 def draw_gde_parts(results: Results) -> Drawing | None:
-    return _draw_by_step(results, "gde_parts", GDE_PART_PANELS)
+    reading = (
+        "GDE is low where the whole-set gradient is large beside a mini-batch's noise, so compare "
+        "which of the two dropout shrinks more."
+    )
+    return _draw_by_step(results, "gde_parts", GDE_PART_PANELS, reading)
 
 
-def _draw_by_step(results: Results, name: str, panels: dict[str, str]) -> Drawing | None:
-    drawing = _draw(results, name, panels, "Step (log scale)")
-    if drawing:
-        first = drawing.figure.axes[0]
-        first.set_xscale("symlog", linthresh=10, linscale=0.3)
-        first.xaxis.set_major_formatter("{x:g}")
-        first.set_xlim(left=0)
+def one_for_each_schedule(arms: list[ArmResults]) -> list[ArmResults]:
+    """Of a schedule's arms, the middle one in the table."""
+    by_schedule: dict[str, list[ArmResults]] = {}
+    for arm in arms:
+        by_schedule.setdefault(arm.schedule, []).append(arm)
+    return [family[len(family) // 2] for family in by_schedule.values()]
+
+
+def _draw_by_step(
+    results: Results, name: str, labels: dict[str, str], reading: str
+) -> Drawing | None:
+    arms = list(_curves(results.arms, "gde"))
+    if len(arms) > FEW_ARMS:
+        arms = one_for_each_schedule(arms)
+        reading += " One arm of each schedule is drawn."
+    drawing = _draw(results, arms, name, labels, reading)
+    for axes in drawing.figure.axes if drawing else []:
+        axes.set_xscale("symlog", linthresh=10, linscale=0.3)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlim=(0, None), xlabel="Step (log scale)")
     return drawing
 
 
-def _curves(results: Results, column: str, as_changes: bool = False) -> Curves:
+def _curves(arms: list[ArmResults], column: str, as_changes: bool = False) -> Curves:
     read = ArmResults.curve_change if as_changes else ArmResults.curve
-    curves = {arm: read(arm, column) for arm in results.arms[:MAX_ARMS]}
+    curves = {arm: read(arm, column) for arm in arms[:MAX_ARMS]}
     return {arm: curve for arm, curve in curves.items() if not curve.empty}
 
 
 def _draw(
-    results: Results, name: str, labels: dict[str, str], x_label: str, as_changes: bool = False
+    results: Results,
+    arms: list[ArmResults],
+    name: str,
+    labels: dict[str, str],
+    reading: str,
+    as_changes: bool = False,
 ) -> Drawing | None:
-    """Draw a panel for each column in `labels` that any run has logged."""
-    panels = {column: _curves(results, column, as_changes) for column in labels}
+    """Draw a panel for each column in `labels` that any of the arms has logged."""
+    panels = {key: _curves(arms, key, as_changes and key != "dropout_rate") for key in labels}
     panels = {column: curves for column, curves in panels.items() if curves}
     if not panels:
         return None
     seeds = {arm: curve.shape[1] for curves in panels.values() for arm, curve in curves.items()}
-    styles, banded = _styles(list(seeds)), len(seeds) <= FEW_ARMS
+    styles, banded = _styles(arms), len(arms) <= FEW_ARMS
     rows = 2 if len(panels) == 4 else 1
-    legend_columns = 3 if max(len(arm.name) for arm in seeds) > 22 else 5
-    height = 0.4 + 2.6 * rows + 0.2 * math.ceil((len(seeds) + 1) / legend_columns)
+    legend_columns = 3 if max(len(arm.name) for arm in arms) > 22 else 5
+    height = 0.5 + 2.7 * rows + 0.2 * math.ceil(len(arms) / legend_columns)
     figure = Figure(figsize=(9.5, height), layout="constrained")
-    grid = figure.subplots(rows, len(panels) // rows, squeeze=False, sharex=True)
+    grid = figure.subplots(rows, len(panels) // rows, squeeze=False)
     for axes, (column, curves) in zip(grid.flat, panels.items(), strict=True):
-        if as_changes:
-            axes.axhline(0, color="black", linewidth=1.6, zorder=3, label="none")
         for arm, curve in curves.items():
             figures.draw_mean(axes, curve, banded, label=arm.name[:45], **styles[arm])
-        if column in POSSIBLE_VALUES:
-            clip_axis(axes, *POSSIBLE_VALUES[column])
-        elif as_changes and column != "dropout_rate" and (reach := _late_reach(curves)):
-            clip_axis(axes, -reach, reach)
         axes.set_ylabel(labels[column])
-    for axes in grid[-1]:
-        axes.set_xlabel(x_label)
-    figure.legend(handles=grid[0, 0].get_lines(), loc="outside lower center", ncols=legend_columns)
-    spread = "Bands are 95% intervals." if banded else ""
-    text = figures.caption(results, list(seeds.values()), spread)
-    if as_changes:
-        text += " Each curve is the difference from no dropout. Early values may be off the scale."
-    if len(results.arms) > MAX_ARMS:
-        text += f" Only the first {MAX_ARMS} arms are drawn."
-    return Drawing(figure, name, text)
+        if as_changes and column != "dropout_rate":
+            axes.axhline(0, color="black", linewidth=1.6, zorder=3)
+            reach = _late_reach(curves) or math.inf
+            clip_axis(axes, -reach, reach)
+        elif column == "whole_set_cosine":  # a band may pass what a cosine or a norm can be
+            clip_axis(axes, -1, 1.02)
+        elif column in GRADIENT_PANELS | GDE_PART_PANELS:
+            clip_axis(axes, 0, math.inf)
+    lines = max((axes.get_legend_handles_labels()[0] for axes in grid.flat), key=len)
+    figure.legend(handles=lines, loc="outside lower center", ncols=legend_columns)
+    if banded and max(seeds.values()) > 1:
+        reading += " Bands are 95% intervals."
+    return Drawing(figure, name, figures.caption(results, list(seeds.values()), reading))
 
 
 def _late_reach(changes: Curves) -> float:
@@ -123,23 +152,15 @@ def _late_reach(changes: Curves) -> float:
 
 
 def _styles(arms: list[ArmResults]) -> dict[ArmResults, dict[str, Any]]:
-    """The baselines are thick and on top: none in black or grey, and standard in dashed orange."""
-    colours = figures.schedule_colours(arms) | {"none": "black"}
-    styles = {}
+    """Each schedule has its colour, in shades from light to dark if it has several arms."""
+    colours, styles = figures.schedule_colours(arms), {}
     for arm in arms:
-        is_baseline = arm.schedule in BASELINE_SHADES
-        colour: Any = colours[arm.schedule]
         family = [other for other in arms if other.schedule == arm.schedule]
-        if len(family) > 1:
-            if not is_baseline:
-                family = [other for other in arms if other.schedule not in BASELINE_SHADES]
-            palette, first, last = BASELINE_SHADES.get(arm.schedule, OTHER_SHADES)
-            shades = matplotlib.colormaps[palette](np.linspace(first, last, len(family)))
-            colour = shades[family.index(arm)]
+        shades = LinearSegmentedColormap.from_list("", ["white", colours[arm.schedule], "black"])
+        shade = np.linspace(0.2, 0.8, len(family))[family.index(arm)] if len(family) > 1 else 0.5
         styles[arm] = {
-            "color": colour,
+            "color": shades(shade),
             "linestyle": "--" if arm.schedule == "standard" else "-",
-            "linewidth": 1.6 if is_baseline else 1.1,
-            "zorder": 3 if is_baseline else 2,
+            "linewidth": 1.6 if len(family) == 1 else 1.1,
         }
     return styles

@@ -2,14 +2,14 @@
 
 import math
 from statistics import fmean
-from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from early_late.report import figures
-from early_late.report.figures import COLOURS, Drawing
+from early_late.report.figures import COLOURS, OTHER_COLOURS, Drawing
+from early_late.report.results import Results
 from early_late.report.tables import Table
 from early_late.store.outputs import main_figure
 from early_late.studies.sentences import digits_for, spell_lr
@@ -20,7 +20,8 @@ from early_late.tasks.metric import Metric
 
 
 class DiagnosisReport:
-    def __init__(self, verdict: dict[str, Any]) -> None:
+    def __init__(self, results: Results) -> None:
+        self.results, verdict = results, results.verdict
         self.metric = Metric(**verdict["metric_details"])
         self.lr, self.baseline = verdict["lr"], verdict["baseline"]
         covered = "seeds and examples" if verdict["covers_examples"] else "seeds only"
@@ -72,7 +73,10 @@ class DiagnosisReport:
             return None
         lrs = [arm for arm in self.validation if arm.setting.schedule == "none"]
         figure = Figure(figsize=(9, 3.2), layout="constrained")
-        caption = f"The change from the baseline on fresh seeds, with {self.intervals}."
+        caption = (
+            f"Each dot is an arm's change from the baseline on fresh seeds, with {self.intervals}. "
+            "A bar that crosses the dotted line shows no measurable change."
+        )
         if len(lrs) > 1:
             caption += " On the left, the tuning without dropout, with a dash for each seed."
             tuning, confirmation = figure.subplots(1, 2)
@@ -98,15 +102,18 @@ class DiagnosisReport:
             labels.append("\n".join(words))
         axes.set_xticks(range(len(arms)), labels)
         axes.set_xlim(-0.5, len(arms) - 0.5)
-        axes.set_xlabel("Learning rate without dropout (evenly spaced)")
-        axes.set_ylabel(figures.score_label(self.metric, "validation"))
+        axes.set_xlabel("Learning rate without dropout, evenly spaced")
+        axes.set_ylabel(figures.axis_label(self.results, self.metric, "validation"))
         figures.keep_to_percent(axes, self.metric)
 
     def _draw_confirmation(self, axes: Axes) -> None:
         baseline, *others = self.test
         rows = []
         for arm in others:
-            name, colour = arm.name.replace(", ", "\n"), COLOURS[arm.setting.schedule]
+            name, colour = (
+                arm.name.replace(", ", "\n"),
+                COLOURS.get(arm.setting.schedule, OTHER_COLOURS[0]),
+            )
             if arm.gain:
                 rows.append((name, self.metric.gain(arm.gain.mean), arm.gain.margin, colour))
             else:
@@ -116,7 +123,8 @@ class DiagnosisReport:
         axes.axvline(0, color=COLOURS["none"], linestyle=":", label=label)
         axes.legend(loc="upper center", frameon=True, framealpha=1, edgecolor="white", fontsize=8)
         axes.set_ylim(top=-1)  # room for the legend
-        axes.set_xlabel(f"{figures.change_label(self.metric, 'test')}\nBars: {self.intervals}")
+        change = figures.axis_label(self.results, self.metric, "test", as_change=True)
+        axes.set_xlabel(f"{change}\nBars: {self.intervals}")
 
     def _cells(self, arm: ArmScores) -> list[str]:
         return [arm.name, str(len(arm.scores)), self._score(arm)]
@@ -139,5 +147,5 @@ def _mean(arm: ArmScores) -> float:
 
 def _order(arm: ArmScores) -> tuple:
     setting = arm.setting
-    rank = ["none", "standard", "early", "late"].index(setting.schedule)
-    return rank, setting.lr_factor, setting.rate, setting.cutoff_share
+    rank = {"none": 0, "standard": 1}.get(setting.schedule, 2)
+    return rank, setting.schedule, setting.lr_factor, setting.rate, setting.cutoff_share

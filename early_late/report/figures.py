@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,20 +16,21 @@ from matplotlib.ticker import MaxNLocator
 
 from early_late.report.results import ArmResults, Results
 from early_late.studies.statistics import mean_and_margin
-from early_late.tasks.metric import Metric
+from early_late.tasks.metric import LOSS, Metric
 
-matplotlib.rcParams.update(
-    {
-        "font.size": 9,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.grid": True,
-        "grid.alpha": 0.25,
-        "legend.frameon": False,
-        "pdf.fonttype": 42,  # journals refuse the default Type 3 fonts
-        "text.parse_math": False,  # a $ in a user's label is text
-    }
-)
+# Applied only while we draw, so that a notebook's own figures keep their look.
+STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # journals refuse the default Type 3 fonts
+    "text.parse_math": False,  # a $ in a user's label is text
+}
+logging.getLogger("fontTools").setLevel(logging.WARNING)  # it narrates every font of a PDF
+
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 COLOURS = {
     "none": "#444444",
@@ -41,14 +43,19 @@ COLOURS = {
 OTHER_COLOURS = ("#56B4E9", "#882255", "#999933", "#332288")  # for users' own schedules
 AXIS_NAMES = {
     "schedule.cutoff_epoch": "Cutoff epoch",
-    "dropout.rate": "Drop rate",
+    "dropout.rate": "Drop rate (probability)",
     "optimizer.lr": "Learning rate",
     "warmup_epochs": "Warm-up epochs",
-    "batch_size": "Batch size",
+    "batch_size": "Batch size (examples)",
 }
 DPI = 160
-TRAIN_LOSS = "Train loss (dropout off)"
-TRAIN_LOSS_CHANGE = "Change in train loss (dropout off)"
+UNITS = {  # by task and metric, where the metric has none of its own
+    ("classification", "loss"): "nats",
+    ("language", "loss"): "nats a token",
+    ("regression", "loss"): "standardised MSE",
+    ("regression", "mse"): "target's units squared",
+    ("regression", "mae"): "target's units",
+}
 MAX_ARMS = 60  # in one figure; the tables have them all
 
 
@@ -69,6 +76,7 @@ class Drawing:
         return self.files[f"{self.name}.png"]
 
 
+@matplotlib.rc_context(STYLE)
 def figure_files(figure: Figure, name: str) -> dict[str, bytes]:
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.set_dpi(DPI)
@@ -119,28 +127,43 @@ def legend_name(arm: ArmResults) -> str:
     return "no dropout" if arm.schedule == "none" else f"{arm.schedule} {kind.replace('_', ' ')}"
 
 
-def score_label(metric: Metric, split: str, at_best_epoch: bool = False) -> str:
-    """Such as "Test accuracy (%)"."""
-    best = ", best epoch" if at_best_epoch else ""
-    return metric.heading(split) + best + ("" if metric.higher_is_better else " (lower is better)")
+def axis_label(results: Results, metric: Metric, split: str, as_change: bool = False) -> str:
+    """Such as "Test accuracy (%)" or "Change in test accuracy (points)"."""
+    task = results.arms[0].settings.get("task.name", "") if results.arms else ""
+    details = [metric.unit or UNITS.get((task, metric.name), "")]
+    if as_change and metric.unit == "%":
+        details = ["points"]
+    if split == "train":
+        details.append("dropout off")
+    elif not metric.higher_is_better:
+        details.append("lower is better")
+    text = f"Change in {split}" if as_change else split.capitalize()
+    return f"{text} {metric.label} ({', '.join(filter(None, details))})".removesuffix(" ()")
 
 
-def change_label(metric: Metric, split: str, at_best_epoch: bool = False) -> str:
-    """Such as "Change in test accuracy (points)"."""
-    text = f"Change in {split} {metric.label}{', best epoch' if at_best_epoch else ''}"
-    if not metric.higher_is_better:
-        return f"{text} (lower is better)"
-    return f"{text} (points)" if metric.unit == "%" else text
+def final_measures(results: Results, as_change: bool = False) -> list[tuple[str, Metric, str]]:
+    """What a study's main figure shows: the key in a summary, the metric and the axis's label."""
+    split = f"best {results.held_out}" if results.at_best_epoch else results.held_out
+    metric = results.metric
+    measures = [(results.column, metric, axis_label(results, metric, split, as_change))]
+    if any(arm.final("train_loss") for arm in results.arms):
+        measures.append(("train_loss", LOSS, axis_label(results, LOSS, "train", as_change)))
+    return measures
 
 
-def caption(results: Results, seeds: list[int], spread: str) -> str:
-    """`seeds` has the count of each arm. `spread` says what the bars or the bands are."""
+def key_label(key: str) -> str:
+    return f"{AXIS_NAMES.get(key, key)}, evenly spaced"
+
+
+def caption(results: Results, seeds: list[int], reading: str) -> str:
+    """`seeds` has the count of each arm. `reading` says how to read the figure."""
     count = f"{min(seeds)} to {max(seeds)}" if min(seeds) < max(seeds) else str(max(seeds))
-    if max(seeds) == 1:
-        return f"{results.title}, 1 seed."
-    return f"{results.title}, mean over {count} seeds. {spread}".strip()
+    over = "1 seed" if max(seeds) == 1 else f"mean over {count} seeds"
+    cut_off = f" Only the first {MAX_ARMS} arms are drawn." if len(results.arms) > MAX_ARMS else ""
+    return f"{results.title}, {over}. {reading}{cut_off}"
 
 
+@matplotlib.rc_context(STYLE)
 def draw_pruning(table: pd.DataFrame) -> Figure:
     runs = list(table["run"].unique())
     figure = Figure(figsize=(9, 3.3 + 0.1 * len(runs)), layout="constrained")

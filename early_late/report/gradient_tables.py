@@ -33,9 +33,9 @@ def gradient_table(results: Results) -> Table | None:
     caption = (
         "Area under GDE over the first sixth of the steps, with a paired 95% interval over seeds. "
         "Masks off: at the weights that dropout led to. Higher from: the first of three "
-        "measurements in a row with a higher mean GDE than without dropout."
+        "measurements in a row with a higher mean GDE than the baseline's."
     )
-    header = ["Arm", "n", "Steps", "Area", "None", "Δ area", "Higher from"]
+    header = ["Arm", "n", "Steps", "Area", "Baseline", "Δ area", "Higher from"]
     return Table(header, rows, caption) if rows else None
 
 
@@ -54,7 +54,8 @@ def gde_parts_table(results: Results) -> Table | None:
         "gradient grows. The cosine is between whole-set gradients one step apart: the "
         "nearer to 1, the steadier the direction."
     )
-    return Table(["Measure: arm", "n", "Mean", "Δ from none"], rows, caption) if rows else None
+    header = ["Measure: arm", "n", "Mean", f"Δ from {results.baseline_name}"]
+    return Table(header, rows, caption) if rows else None
 
 
 def early_mean(arm: ArmResults, curve: pd.DataFrame) -> Difference:

@@ -14,7 +14,7 @@ from early_late.report.figures import AXIS_NAMES, Drawing
 from early_late.report.results import ArmResults, Results
 from early_late.store.outputs import main_figure
 from early_late.studies.statistics import Difference
-from early_late.tasks.metric import LOSS, Metric
+from early_late.tasks.metric import Metric
 
 MAX_SIDE = 30  # in cells; a longer map could not be read
 Grid = dict[tuple[int, int], ArmResults]  # by row and column
@@ -40,16 +40,12 @@ def draw_heat_map(results: Results) -> Drawing | None:
     if not grids or max(len(rows), len(columns)) > MAX_SIDE:
         return None
 
-    size = 2 * (2 + 0.7 * max(len(columns), 3)), 0.3 + len(grids) * (1 + 0.45 * max(len(rows), 4))
+    measures = figures.final_measures(results, as_change=paired)
+    width, height = 2 + 0.7 * max(len(columns), 3), 1 + 0.45 * max(len(rows), 4)
+    size = len(measures) * width, 0.3 + len(grids) * height
     figure = Figure(figsize=size, layout="constrained")
-    label = figures.change_label if paired else figures.score_label
-    score = label(results.metric, results.held_out, results.at_best_epoch)
-    measures = [
-        (results.column, results.metric, score),
-        ("train_loss", LOSS, figures.TRAIN_LOSS_CHANGE if paired else figures.TRAIN_LOSS),
-    ]
     mapped = [arm for grid in grids for arm in grid.values()]
-    panels = figure.subplots(len(grids), 2, squeeze=False)
+    panels = figure.subplots(len(grids), len(measures), squeeze=False)
     for side, (column, metric, heading) in zip(panels.T, measures, strict=True):
         changes = results.changes(column)
         numbers = {arm: changes[arm] if paired else arm.mean(column) for arm in mapped}
@@ -67,17 +63,19 @@ def draw_heat_map(results: Results) -> Drawing | None:
             axes.tick_params(length=0)
             axes.set_xticks(np.arange(len(columns)) + 0.5, [spell(v)[:12] for v in columns])
             axes.set_yticks(np.arange(len(rows)) + 0.5, [spell(v)[:20] for v in rows])
-            axes.set_xlabel(f"{AXIS_NAMES.get(keys[0], keys[0])} (evenly spaced)")
+            axes.set_xlabel(figures.key_label(keys[0]))
             schedule = figures.legend_name(next(iter(grid.values())))
-            axes.set_ylabel(f"{AXIS_NAMES.get(keys[1], keys[1])} ({schedule})")
+            axes.set_ylabel(f"{AXIS_NAMES.get(keys[1], keys[1])}\n{schedule}")
     seeds = [len(arm.finished) for arm in mapped]
-    text = figures.caption(results, seeds, "")
+    reading = "Each cell is an arm's mean. None is tested, since there is no baseline."
     if paired:
-        text += " Each cell is the paired difference from no dropout, and blue is better."
+        reading = (
+            f"Each cell is an arm's paired difference from {results.against}, and blue is better. "
+            "A star marks a difference that is significant after Holm's correction."
+        )
         if max(seeds) > 1:
-            figure.supxlabel("* differs from no dropout at p < 0.05, Holm-corrected", fontsize=9)
-    else:
-        text += " No cell is tested, since there are no runs with schedule=none to compare with."
+            figure.supxlabel(f"* differs from {results.against} at Holm p < 0.05", fontsize=9)
+    text = figures.caption(results, seeds, reading)
     return Drawing(figure, main_figure(results.study.get("name", "")), text)
 
 

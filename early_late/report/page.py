@@ -23,9 +23,32 @@ th, td { padding: .25rem .6rem; text-align: right; border-bottom: 1px solid #ddd
 th:first-child, td:first-child { text-align: left; }
 .caption { color: #555; font-size: 13px; }
 .verdict { border-left: 4px solid #0072B2; padding-left: 1rem; }
-.answer { font-size: 18px; font-weight: 600; }
+.answer { font-size: 18px; }
+dt { font-weight: 600; }
+li { white-space: pre-wrap; }
 pre { background: #f4f4f4; padding: .6rem; white-space: pre-wrap; }
 """
+
+
+PIXELS_AN_INCH = 110  # so that the text of all figures has one size
+TERMS = {
+    "Early, late and standard dropout": "Early dropout acts only before a cutoff, late dropout "
+    "only after it, and standard dropout throughout. Liu et al. (Dropout Reduces Underfitting, "
+    "ICML 2023) found that early dropout helps models that underfit, and late dropout models "
+    "that overfit.",
+    "Arm, baseline, seed": "An arm is one setting, trained once with each seed. A seed fixes the "
+    "initial weights and the order of the batches, so each run is compared with the baseline's "
+    "run that has the same seed.",
+    "GDE and GDV": "The gradient direction error (GDE) is the mean of (1 - cosine) / 2 between a "
+    "mini-batch's gradient, with dropout as scheduled, and the whole training set's gradient "
+    "without dropout. It is 0 where they point the same way, and 0.5 where they are unrelated. "
+    "The gradient direction variance (GDV) is the same between two mini-batches.",
+    "GDE here and in the paper": "The paper found that dropout lowers both early in training, for "
+    "a ViT on ImageNet at batch 4,096. On early-late's own small models, dropout does not lower "
+    "them. The values also differ from the paper's because both fall as the batch grows, and "
+    "because the whole-set gradient is taken here in training mode, and from a sample of a "
+    "large set.",
+}
 
 
 def render_page(
@@ -33,29 +56,41 @@ def render_page(
     answer: list[str],
     tables: dict[str, Table],
     drawings: dict[str, Drawing],
-    results: Results | None,
+    results: Results,
     has_tensorboard: bool,
 ) -> str:
-    """`results` is None for a diagnosis of the user's own loop, which has no run folders."""
-    parts = [f"<h1>{escape(title)}</h1>", '<div class="verdict">', *_answer(answer), "</div>"]
-    for heading in tables | drawings:
-        parts.append(f"<h2>{escape(heading)}</h2>")
-        if drawing := drawings.get(heading):
-            source = f"data:image/png;base64,{base64.b64encode(drawing.png).decode()}"
-            parts += [f'<img alt="{escape(heading)}" src="{source}">', _caption(drawing.caption)]
-        if heading in tables:
-            parts.append(_table(tables[heading]))
+    parts = [f"<h1>{escape(title)}</h1>", render_answer(answer, {}, {}), "<h2>Terms</h2><dl>"]
+    parts += [f"<dt>{term}</dt><dd>{escape(meaning)}</dd>" for term, meaning in TERMS.items()]
+    parts += ["</dl>", *_sections(tables, drawings)]
     if has_tensorboard:
         words = "To explore the curves, run this in the folder of this page:"
         parts.append(_command(words, f"tensorboard --logdir {TENSORBOARD}"))
-    if results:
-        parts += _about_runs(results)
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{STYLE}</style><body>"
     )
-    return "\n".join([head, *parts, "</html>", ""])
+    return "\n".join([head, *parts, *_about_runs(results), "</html>", ""])
+
+
+def render_answer(answer: list[str], tables: dict[str, Table], drawings: dict[str, Drawing]) -> str:
+    """The answer with these tables and figures. It needs no style sheet, so a notebook shows it."""
+    parts = ['<div class="verdict">', *_answer(answer), "</div>", *_sections(tables, drawings)]
+    return "\n".join(parts)
+
+
+def _sections(tables: dict[str, Table], drawings: dict[str, Drawing]) -> list[str]:
+    parts = []
+    for heading in tables | drawings:
+        parts.append(f"<h2>{escape(heading)}</h2>")
+        if drawing := drawings.get(heading):
+            source = f"data:image/png;base64,{base64.b64encode(drawing.png).decode()}"
+            width = round(PIXELS_AN_INCH * drawing.figure.get_figwidth())
+            parts.append(f'<img alt="{escape(heading)}" width="{width}" src="{source}">')
+            parts.append(_caption(drawing.caption))
+        if heading in tables:
+            parts.append(_table(tables[heading]))
+    return parts
 
 
 def _answer(lines: list[str]) -> list[str]:
@@ -66,7 +101,7 @@ def _answer(lines: list[str]) -> list[str]:
             commands.append(_command(words, command))
         else:
             details.append(f"<p>{escape(words)}</p>")
-    return [f'<p class="answer">{escape(lines[0])}</p>', *commands, *details]
+    return [f'<p class="answer"><b>{escape(lines[0])}</b></p>', *commands, *details]
 
 
 def _command(words: str, command: str) -> str:
@@ -90,8 +125,9 @@ def _about_runs(results: Results) -> list[str]:
         for key, value in settings.items()
         if key not in (*results.varying, "schedule.name", START, DATA_LAYOUT) and value is not None
     ]
-    table = _table(Table(["Key", "Value"], shared, ""))
-    parts.append(f"<details><summary>Settings that all runs share</summary>{table}</details>")
+    if shared:
+        table = _table(Table(["Key", "Value"], shared, ""))
+        parts.append(f"<details><summary>Settings that all runs share</summary>{table}</details>")
     return parts
 
 

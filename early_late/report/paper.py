@@ -91,18 +91,19 @@ def draw_cutoffs(results: Results) -> Drawing | None:
     over = "no dropout" if paper.reference == "none" else "the standard schedule"
     best = "Best " + results.held_out if results.at_best_epoch else results.held_out.capitalize()
     axes.set_ylabel(f"{best} accuracy: gain over\n{over} (points)")
-    text = caption(results, seeds, "The band is the 95% interval of the paired difference.")
-    text += " The paper's points are its own results on ImageNet, and were not run here."
-    return Drawing(figure, "paper_cutoff", text)
+    reading = (
+        f"A point above zero is a cutoff that beats {over}, and the band is the 95% interval of "
+        "that paired difference. The paper's points are its own results on ImageNet, and were not "
+        "run here. Compare the shapes of the curves, not their heights."
+    )
+    return Drawing(figure, "paper_cutoff", caption(results, seeds, reading))
 
 
 def draw_gde(results: Results) -> Drawing | None:
     """For a study with one arm of standard dropout, which is what the paper measured."""
-    standard = [arm for arm in results.arms if arm.schedule == "standard"]
-    if len(standard) != 1 or standard[0].baseline is None:
-        return None
-    curves = {arm: arm.curve("gde") for arm in (standard[0].baseline, standard[0])}
-    if any(curve.empty for curve in curves.values()):
+    curves = {arm: arm.curve("gde") for arm in results.arms if arm.schedule in PAPER_GDE}
+    is_one_pair = [arm.schedule for arm in curves] == ["none", "standard"]
+    if not is_one_pair or any(curve.empty for curve in curves.values()):
         return None
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -117,11 +118,15 @@ def draw_gde(results: Results) -> Drawing | None:
     for axes, source in sources.items():
         axes.legend(title=source, loc="upper left", alignment="left", title_fontproperties=BOLD)
         _share_axis(axes, "Share of the run")
-    theirs.set(ylabel="Gradient direction error (GDE)", ylim=(0, 1.2 * theirs.get_ylim()[1]))
+    theirs.set(ylabel="Gradient direction error (0 to 1)", ylim=(0, 1.2 * theirs.get_ylim()[1]))
     seeds = [curve.shape[1] for curve in curves.values()]
-    text = caption(results, seeds, "Bands are 95% intervals.")
-    text += " The paper's curves are read from its plot, which ends at step 3,000 of 93,600."
-    return Drawing(figure, "paper_gde", text)
+    reading = (
+        "Lower means that mini-batch gradients point more as the whole set's does. The paper's "
+        "claim is that dropout's curve starts below the other: check that on the right, where "
+        "bands are 95% intervals. The paper's curves are read from its plot, which ends at step "
+        "3,000 of 93,600."
+    )
+    return Drawing(figure, "paper_gde", caption(results, seeds, reading))
 
 
 def _share_axis(axes: Axes, name: str) -> None:

@@ -19,9 +19,10 @@ from early_late.store.identity import (
     without,
 )
 from early_late.store.migrations.records import fill_in_precision
+from early_late.tasks.metric import Metric
 
 
-def make_comparable(identities: list[Identity], ignore_code_changes: bool) -> None:
+def make_comparable(identities: list[Identity], metric: Metric, ignore_code_changes: bool) -> None:
     """Replace the code and the start with short names, which are equal where runs may be pooled."""
     ignored = list(CODE) if ignore_code_changes else []
     if ignore_code_changes and not all(START in identity for identity in identities):
@@ -29,6 +30,7 @@ def make_comparable(identities: list[Identity], ignore_code_changes: bool) -> No
     fill_in_precision(identities)
     starts: list[list[float]] = []
     for identity in identities:
+        identity["task.metric"] = metric.name  # which one a run chose does not change its training
         for key in ignored:
             identity.pop(key, None)
         for key in CODE:

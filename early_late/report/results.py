@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from early_late.store.folder import RunFolder
-from early_late.store.identity import Identity
+from early_late.store.identity import TREATMENT, Identity, digest, without
 from early_late.studies.statistics import Difference, holm, over_seeds
 from early_late.tasks.metric import Metric
 
@@ -34,11 +34,15 @@ class ArmResults:
     settings: Identity  # all but the seed and the gradient measurement
     by_seed: dict[int, RunResult] = field(default_factory=dict)
     name: str = ""
-    baseline: "ArmResults | None" = None  # the arm without dropout that is otherwise the same
+    baseline: "ArmResults | None" = None  # what it is compared with
 
     @property
     def schedule(self) -> str:
         return self.settings["schedule.name"]
+
+    def recipe(self, *apart_from: str) -> str:
+        """The same for arms that differ only in their schedule and dropout, and in these keys."""
+        return digest(without(self.settings, *TREATMENT, *apart_from) | {"model": None})
 
     @property
     def finished(self) -> dict[int, RunResult]:
@@ -53,14 +57,17 @@ class ArmResults:
         """Of an arm with a finished run."""
         return next(iter(self.finished.values())).summary["total_steps"]
 
-    def mean(self, metric: str) -> Difference:
-        return over_seeds([run.summary[metric] for run in self.finished.values()])
+    def final(self, column: str) -> dict[int, float]:
+        """A number from the summary of each finished run that has it, by seed."""
+        return {seed: r.summary[column] for seed, r in self.finished.items() if column in r.summary}
 
-    def minus(self, other: "ArmResults | None", metric: str) -> Difference:
+    def mean(self, column: str) -> Difference:
+        return over_seeds(list(self.final(column).values()))
+
+    def minus(self, other: "ArmResults | None", column: str) -> Difference:
         """Over the seeds that finished in both arms."""
-        ours, theirs = self.finished, other.finished if other else {}
-        seeds = sorted(ours.keys() & theirs.keys())
-        return over_seeds([ours[s].summary[metric] - theirs[s].summary[metric] for s in seeds])
+        ours, theirs = self.final(column), other.final(column) if other else {}
+        return over_seeds([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
 
     def curve(self, column: str) -> pd.DataFrame:
         """A row for each epoch or step, and a column for each seed. Empty if no run logged it."""
@@ -90,8 +97,29 @@ class Results:
     damaged: list[str]  # a line for each CSV file that is left out of the curves
 
     @property
+    def runs(self) -> list[RunResult]:
+        return [run for arm in self.arms for run in arm.by_seed.values()]
+
+    @property
     def finished_arms(self) -> list[ArmResults]:
         return [arm for arm in self.arms if arm.finished]
+
+    @property
+    def baselines(self) -> list[ArmResults]:
+        return [arm for arm in self.arms if any(other.baseline is arm for other in self.arms)]
+
+    @property
+    def baseline_name(self) -> str:
+        """A schedule, if each arm meets it in its own recipe. Else the arm, if there is one."""
+        pairs = [(arm, arm.baseline) for arm in self.arms if arm.baseline]
+        if all(a.recipe() == b.recipe() and a.schedule != b.schedule for a, b in pairs):
+            return pairs[0][1].schedule if pairs else "none"
+        return self.baselines[0].name if len(self.baselines) == 1 else "its baseline"
+
+    @property
+    def against(self) -> str:
+        """The baseline, as it stands in a sentence."""
+        return "no dropout" if self.baseline_name == "none" else in_a_sentence(self.baseline_name)
 
     @property
     def at_best_epoch(self) -> bool:
@@ -104,12 +132,11 @@ class Results:
 
     @property
     def is_about_gradients(self) -> bool:
-        runs = [run for arm in self.arms for run in arm.by_seed.values()]
-        with_cosine = any(run.identity.get("gde.cosine") for run in runs)
+        with_cosine = any(run.identity.get("gde.cosine") for run in self.runs)
         return bool(self.study.get("probe_points")) or with_cosine
 
     def changes(self, column: str) -> dict[ArmResults, Difference]:
-        """Each arm's paired difference from no dropout, with its p corrected for all the arms."""
+        """Each arm's paired difference from its baseline, with its p corrected for all the arms."""
         raw = [arm.minus(arm.baseline, column) for arm in self.arms]
         # Seeds that all differ by the same few examples give the t-test no spread to work with.
         corrected = holm([math.nan if d.mean and not d.margin else d.p for d in raw])
@@ -117,10 +144,17 @@ class Results:
 
     @property
     def held_out(self) -> str:
-        return " or ".join(sorted({arm.settings["dataset.evaluate_on"] for arm in self.arms}))
+        splits = {run.summary.get("evaluate_on", "") for run in self.runs} - {""}
+        return " or ".join(sorted(splits)) or "held-out"
 
     @property
     def title(self) -> str:
-        keys = ("model", "dataset.name")
-        models, datasets = (sorted({arm.settings[key] for arm in self.arms}) for key in keys)
-        return f"{', '.join(models)} on {', '.join(datasets)}"
+        models = ", ".join(sorted({arm.settings["model"] for arm in self.arms}))
+        datasets = ", ".join(sorted({arm.settings.get("dataset.name", "") for arm in self.arms}))
+        return f"{models} on {datasets}" if datasets else models or "your own training loop"
+
+
+def in_a_sentence(name: str) -> str:
+    """An arm's name as "early (cutoff 2)", since a comma would get lost in a list."""
+    schedule, _, settings = name.partition(", ")
+    return f"{schedule} ({settings})" if settings else schedule

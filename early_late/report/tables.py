@@ -9,7 +9,6 @@ import pandas as pd
 from early_late.report.arm_names import spell
 from early_late.report.results import ArmResults, Results
 from early_late.store.folder import metric_columns
-from early_late.store.identity import TREATMENT, digest, without
 from early_late.studies.statistics import Difference
 
 LATEX = {
@@ -74,37 +73,59 @@ def run_table(results: Results) -> pd.DataFrame:
     )
 
 
+def arm_numbers(results: Results) -> pd.DataFrame:
+    """The table of arms, as numbers. `low` and `high` bound the difference's 95% interval."""
+    return pd.DataFrame(
+        {
+            "arm": arm.name,
+            "schedule": arm.schedule,
+            **{key: arm.settings.get(key) for key in results.shown},
+            "n": len(arm.finished),
+            results.column: arm.mean(results.column).mean,
+            "baseline": arm.baseline.name if arm.baseline else None,
+            "difference": change.mean,
+            "low": change.low,
+            "high": change.high,
+            "holm_p": change.p,
+        }
+        for arm, change in results.changes(results.column).items()
+    )
+
+
 def arm_table(results: Results) -> Table:
     arms, metric, column = results.arms, results.metric, results.column
-    digits = metric.digits
+    digits, change = metric.digits, f"Δ from {results.baseline_name}"
     gains = list(results.changes(column).values())
     loss_changes = [arm.minus(arm.baseline, "train_loss") for arm in arms]
-    epoch, other_epoch = ("best", "Final") if results.at_best_epoch else ("final", "Best")
-    other_column = metric.column(at_best_epoch=not results.at_best_epoch)
+    against = [arm.baseline.name if arm.baseline else "" for arm in arms]
     columns = {
         "Arm": [arm.name for arm in arms],
         "n": [_count(arm, gain) for arm, gain in zip(arms, gains, strict=True)],
         "Diverged": [str(arm.diverged or "") for arm in arms],
-        metric.title: [_number(arm.mean(column).mean, digits) for arm in arms],
-        "±": [_number(arm.mean(column).margin, digits) for arm in arms],
-        "Δ from none": [_difference(gain, digits) for gain in gains],
+        metric.title: [_with_margin(arm.mean(column), digits) for arm in arms],
+        "Baseline": against if results.baseline_name == "its baseline" else [],
+        change: [_difference(gain, digits) for gain in gains],
         "Holm p": [_p_value(gain.p) for gain in gains],
-        other_epoch: [_number(arm.mean(other_column).mean, digits) for arm in arms],
         "Train loss": [_number(arm.mean("train_loss").mean, ".4f") for arm in arms],
         "Δ train loss": [_difference(change, ".4f") for change in loss_changes],
     }
-    brief = {name: cells for name, cells in columns.items() if name not in ("±", other_epoch)}
-    brief["Δ from none"] = [_with_margin(gain, digits) for gain in gains]
-    brief["Δ train loss"] = [_with_margin(change, ".4f") for change in loss_changes]
+    brief = columns | {
+        metric.title: [_number(arm.mean(column).mean, digits) for arm in arms],
+        change: [_with_margin(gain, f"+{digits}") for gain in gains],
+        "Δ train loss": [_with_margin(change, "+.4f") for change in loss_changes],
+    }
     if any(brief["Δ train loss"]):
         del brief["Train loss"]
+    epoch = "at the best epoch" if results.at_best_epoch else "after training"
     direction = "" if metric.higher_is_better else " Lower is better."
-    caption = (
-        f"{metric.heading(results.held_out)} at the {epoch} epoch, mean over n seeds.{direction} "
-        "Differences are paired by seed. Intervals are 95%, over seeds only: they leave out the "
-        "held-out set's own sampling error."
-    )
-    caption = " ".join([caption, *results.notes])
+    sentences = [
+        f"{metric.heading(results.held_out)} {epoch}, mean over n seeds.{direction}",
+        "Δ is the difference from the baseline's run with the same seed. Brackets and ± are 95% "
+        "intervals over seeds. Holm p is corrected for the number of arms: below 0.05, the "
+        "difference counts as real.",
+        *results.notes,
+    ]
+    caption = " ".join(sentences)
     return replace(_from_columns(columns, caption), brief=_from_columns(brief, caption))
 
 
@@ -124,17 +145,17 @@ def tuning_table(results: Results) -> Table | None:
         f"{metric.heading('validation')} by {key}, on other seeds. Δ is in {results.held_out} "
         f"{metric.label}, with each arm at the value that it chose."
     )
-    return Table(["Chosen", *values, "Δ from none"], rows, caption)
+    return Table(["Chosen", *values, f"Δ from {results.baseline_name}"], rows, caption)
 
 
 def tuned_changes(results: Results) -> dict[ArmResults, Difference]:
-    """Each chosen arm against no dropout, which is at its own best value if it was tuned too."""
+    """Each chosen arm against its baseline, which is at its own best value if it was tuned too."""
     key, arms = results.study.get("tune_key", ""), {arm.key: arm for arm in results.arms}
     chosen = [arms[pick["arm"]] for pick in results.picks if pick["arm"] in arms]
-    plain = {_untuned(arm, key): arm for arm in chosen if arm.schedule == "none"}
+    tuned_baselines = {arm.recipe(key): arm for arm in chosen if arm in results.baselines}
     changes = {}
     for arm in chosen:
-        rival = plain.get(_untuned(arm, key), arm.baseline)
+        rival = tuned_baselines.get(arm.recipe(key), arm.baseline)
         changes[arm] = arm.minus(None if rival is arm else rival, results.column)
     return changes
 
@@ -142,10 +163,6 @@ def tuned_changes(results: Results) -> dict[ArmResults, Difference]:
 def _from_columns(columns: dict[str, list[str]], caption: str) -> Table:
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     return Table(list(filled), [list(row) for row in zip(*filled.values(), strict=True)], caption)
-
-
-def _untuned(arm: ArmResults, tuned_key: str) -> str:
-    return digest(without(arm.settings, *TREATMENT, tuned_key))
 
 
 def _count(arm: ArmResults, gain: Difference) -> str:
@@ -161,9 +178,9 @@ def _difference(difference: Difference, digits: str) -> str:
     return format(difference, f"+{digits}") if difference.n else ""
 
 
-def _with_margin(difference: Difference, digits: str) -> str:
-    margin = f" ±{difference.margin:{digits}}" if difference.n > 1 else ""
-    return _number(difference.mean, f"+{digits}") + margin
+def _with_margin(value: Difference, spec: str) -> str:
+    margin = f" ±{value.margin:{spec.lstrip('+')}}" if value.n > 1 else ""
+    return _number(value.mean, spec) + margin
 
 
 def _p_value(p: float) -> str:

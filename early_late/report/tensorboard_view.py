@@ -68,15 +68,19 @@ def _curves(results: Results, arm: ArmResults) -> dict[str, tuple[str, pd.DataFr
     def by_step(curve: pd.DataFrame) -> pd.DataFrame:
         return curve.set_axis(curve.index * arm.total_steps / arm.settings["epochs"])
 
-    metric, split = results.metric, arm.settings["dataset.evaluate_on"]
-    tag, title, column = f"{metric.name}/{split}", metric.heading(split), metric.column()
-    change, loss_change = (by_step(arm.curve_change(name)) for name in (column, "train_loss"))
-    return {
-        tag: (title, by_step(arm.curve(column))),
-        "loss/train": ("Train loss", by_step(arm.curve("train_loss"))),
+    split = arm.settings["dataset.evaluate_on"]
+    measures = {
+        f"{results.metric.name}/{split}": (results.metric.heading(split), results.metric.column()),
+        "loss/train": ("Train loss", "train_loss"),
+    }
+    curves = {}
+    for tag, (title, column) in measures.items():
+        curves[tag] = title, by_step(arm.curve(column))
+        if arm.baseline:
+            change = by_step(arm.curve_change(column))
+            curves[f"{tag}_minus_{arm.baseline.schedule}"] = f"{title} minus the baseline's", change
+    return curves | {
         "gradients/gde": ("Gradient direction error", arm.curve("gde")),
-        f"{tag}_minus_none": (f"{title} minus no dropout's", change),
-        "loss/train_minus_none": ("Train loss minus no dropout's", loss_change),
         "schedule/mean_dropout_rate": ("Mean drop rate", by_step(arm.curve("dropout_rate"))),
     }
 

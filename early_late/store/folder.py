@@ -99,6 +99,10 @@ class RunFolder:
         content = self._read("identity.json", "label", "identity")
         return upgrade_description(content) if content else {}
 
+    def metrics(self) -> list[Metric]:
+        """Those that the run logs."""
+        return [Metric(**metric) for metric in self.description().get("metrics", [])]
+
     def identity_hash(self) -> str:
         """That of the run as it began, even if other code has carried it on since."""
         return digest(self.description()["identity"])

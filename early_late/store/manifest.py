@@ -18,6 +18,7 @@ class Manifest:
     runs: list[str] = field(default_factory=list)  # the latest command's, under runs/
     earlier_runs: list[str] = field(default_factory=list)  # those that only earlier commands had
     identity: Identity = field(default_factory=dict)  # as the first command had it
+    metric: dict[str, Any] | None = None  # the one that the latest command compared on
     ignore_code_changes: bool = False  # whether the latest command did
 
     def write(self, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -87,8 +87,9 @@ class StudyFolder:
             Outputs(self.path, "diagnose").remove()
         earlier = sorted({*before.earlier_runs, *before.runs} - set(names))
         identity = before.identity or self.identity
-        manifest = Manifest(self.study, picks, names, earlier, identity, self.ignores_code_changes)
-        manifest.write(self.path)
+        metric = asdict(runs[0].metric) if runs else None
+        ignoring = self.ignores_code_changes
+        Manifest(self.study, picks, names, earlier, identity, metric, ignoring).write(self.path)
 
 
 @dataclass

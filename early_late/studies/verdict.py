@@ -62,12 +62,10 @@ class Verdict:
             paragraphs.append(f"{words}\n  {command}" if command else wrapped(words))
         return "\n\n".join(paragraphs)
 
-    def write(self, folder: Path, wording: Wording, **more: Any) -> dict[str, Any]:
-        """Returns what it wrote to verdict.json."""
+    def write(self, folder: Path, wording: Wording, **more: Any) -> None:
         content = {"format_version": FORMAT_VERSION, "metric": wording.metric.name, **more}
         content |= asdict(self) | {"metric_details": asdict(wording.metric), "lr": wording.lr}
         Outputs(folder, "diagnose").write({"verdict.json": as_json(content).encode()})
-        return content
 
 
 def split_command(line: str) -> tuple[str, str]:

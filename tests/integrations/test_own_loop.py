@@ -19,7 +19,7 @@ from early_late.report import write
 @pytest.fixture
 def no_report(monkeypatch):
     """Saves the time that a figure takes."""
-    monkeypatch.setattr(write, "write_verdict_report", lambda verdict, output: None)
+    monkeypatch.setattr(write, "write_report", lambda verdict, output: None)
 
 
 def made_up(trial, examples=40):

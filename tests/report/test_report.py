@@ -18,7 +18,8 @@ from early_late.base.console import console, show_table
 from early_late.report import paper
 from early_late.report.answer import answer
 from early_late.report.collect import collect
-from early_late.report.curve_figures import draw_gde_parts, draw_training
+from early_late.report.comparison import draw_comparison
+from early_late.report.curve_figures import draw_gde_parts, draw_gradients, draw_training
 from early_late.report.gradient_tables import gde_parts_table
 from early_late.report.heat_map import draw_heat_map
 from early_late.report.tables import arm_table, tuning_table
@@ -43,8 +44,8 @@ def write_run(parent, schedule, seed, accuracy, status="finished", label="mlp", 
     return folder
 
 
-def rows_of(*folders):
-    table = arm_table(collect([Path(folder) for folder in folders]))
+def rows_of(*folders, baseline=None):
+    table = arm_table(collect([Path(folder) for folder in folders], baseline=baseline))
     return {row[0]: dict(zip(table.header, row, strict=True)) for row in table.rows}
 
 
@@ -54,7 +55,7 @@ def test_runs_that_differ_in_anything_but_the_seed_are_never_averaged():
             write_run("a", "none", seed, base + seed, **settings)
             write_run("b", "standard", seed, base + seed + base / 100, **settings)
     rows = rows_of("a", "b")
-    assert sorted(row["Accuracy"] for row in rows.values())[::2] == ["60.50", "70.50", "80.50"]
+    assert sorted(row["Accuracy"][:5] for row in rows.values())[::2] == ["60.50", "70.50", "80.50"]
     assert sorted(row["Δ from none"][:5] for row in rows.values())[3:] == [
         "+0.60",
         "+0.70",
@@ -73,6 +74,32 @@ def test_only_complete_pairs_are_compared_and_the_rest_is_listed(run):
     printed, page = run("report", "out"), Path("out/report.html").read_text()
     for text in (printed, page):
         assert all(word in text for word in ("failed: no memory", "missing:", "unreadable:"))
+
+
+def test_a_control_without_dropout_gets_its_difference_too(run):
+    write_arm("none", 0)
+    write_arm("early", -0.5)
+    write_arm("none", -5.7, clip_grad_norm=1.0)
+    rows = rows_of("out")
+    assert rows["none, clip_grad_norm 1"]["Δ from none"] == "-5.70 [-5.70, -5.70]"
+    printed = run("report", "out", "baseline=early")
+    assert "no arm beats" not in printed and "1 of 2 arms beats early" in printed
+    assert "none (clip_grad_norm 1) at -5.20 [-5.45, -4.95] points" in printed
+
+
+@pytest.mark.parametrize("name", ["early, cutoff 0.3", "early (cutoff 0.3)"])
+def test_any_arm_can_be_the_baseline(run, refused, cutoffs, name):
+    assert "'early, cutoff 0.3'" in refused("report", "out", "baseline=early")
+    rows = rows_of("out", baseline=name)
+    changes = [row["Δ from early, cutoff 0.3"][:5] for row in rows.values()]
+    assert changes == ["-1.00", "-3.00", "-1.00", "", "-0.70"]
+
+
+def test_a_control_on_other_data_is_not_compared_unasked():
+    write_arm("none", 0)
+    write_arm("early", 1)
+    write_arm("late", 9, data="other")
+    assert [row["Δ from none"][:5] for row in rows_of("out").values()] == ["", "+1.00", ""]
 
 
 def test_a_number_that_is_null_in_some_runs(run):
@@ -245,8 +272,30 @@ def test_the_papers_gde_has_the_areas_that_the_paper_reports():
 
 def test_many_curves_are_drawn_as_differences_from_no_dropout(cutoffs):
     lines = {line.get_label(): line for line in draw_training(cutoffs).figure.axes[0].get_lines()}
-    for name, gain in (("none", 0), ("standard", -2), ("early, cutoff 0.3", 1)):
+    for name, gain in (("standard", -2), ("early, cutoff 0.3", 1)):
         np.testing.assert_allclose(lines[name].get_ydata(), gain)
+
+
+def test_the_gradient_figure_has_one_arm_of_each_schedule_and_the_page_explains_it(run, cutoffs):
+    drawing = draw_gradients(cutoffs)
+    labels = [line.get_label() for line in drawing.figure.axes[0].get_lines()]
+    assert labels == ["none", "standard", "early, cutoff 0.3"]
+    run("report", "out")
+    page = Path("out/report.html").read_text()
+    assert "sweep study=gradients" in page and "gradient direction variance (GDV) is" in page
+
+
+def test_two_schedules_have_two_colours_and_bars_side_by_side():
+    write_arm("none", 0)
+    for schedule in ("early", "late"):
+        for cutoff in (0.5, 1, 2):
+            write_arm(schedule, 1, **{"schedule.cutoff_epoch": cutoff})
+    results = collect([Path("out")])
+    early, late = (bars[0] for bars in draw_comparison(results).figure.axes[0].containers)
+    assert (early.get_xdata() < late.get_xdata()).all()
+    lines = draw_training(results).figure.axes[0].get_lines()[:6]
+    is_blue = [line.get_color()[2] > line.get_color()[1] for line in lines]
+    assert is_blue == [True] * 3 + [False] * 3
 
 
 def test_the_parts_of_gde_are_means_over_the_first_sixth_of_the_steps(cutoffs):

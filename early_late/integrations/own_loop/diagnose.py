@@ -80,12 +80,11 @@ def diagnose(
                 )
 
             # Imported late, because pandas and matplotlib take a second.
-            from early_late.report.collect import read_verdict
-            from early_late.report.write import show_report_location, write_verdict_report
+            from early_late.report.collect import collect
+            from early_late.report.write import show_report_location, write_report
 
-            if read_verdict(output).get("text") != verdict.text:
-                _put_report_aside(output)
-            write_verdict_report(verdict.write(output, wording), output)
+            verdict.write(output, wording)
+            write_report(collect([output]), output)
     except UserError as error:
         raise ValueError(str(error)) from None
     show_report_location(output)
