@@ -7,21 +7,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
+    from early_late.cli.from_python import diagnose as diagnose
+    from early_late.cli.from_python import sweep as sweep
+    from early_late.cli.from_python import train as train
     from early_late.dropout.scheduler import DropoutScheduler as DropoutScheduler
     from early_late.finished.trained_run import TrainedRun
     from early_late.gradients.measure import measure_gradients as measure_gradients
     from early_late.gradients.statistics import GradientStats as GradientStats
-    from early_late.integrations.own_loop.diagnose import diagnose as diagnose
     from early_late.integrations.own_loop.trial import Trial as Trial
+    from early_late.integrations.own_loop.trial import current_trial as current_trial
     from early_late.studies.verdict import Verdict as Verdict
+
+__version__ = "0.3.0"
 
 _MODULES = {
     "DropoutScheduler": "dropout.scheduler",
     "GradientStats": "gradients.statistics",
     "Trial": "integrations.own_loop.trial",
     "Verdict": "studies.verdict",
-    "diagnose": "integrations.own_loop.diagnose",
+    "current_trial": "integrations.own_loop.trial",
+    "diagnose": "cli.from_python",
     "measure_gradients": "gradients.measure",
+    "sweep": "cli.from_python",
+    "train": "cli.from_python",
 }
 __all__ = ["load_results", "load_run"]
 __all__ += _MODULES
@@ -50,5 +58,5 @@ def load_results(*folders: str | Path) -> "pd.DataFrame":
     from early_late.report.tables import run_table
 
     results = collect([Path(folder).expanduser() for folder in folders])
-    paths = [run.folder.path for arm in results.arms for run in arm.by_seed.values()]
+    paths = [run.folder.path for run in results.runs]
     return run_table(results).assign(path=paths)

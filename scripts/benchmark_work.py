@@ -22,8 +22,8 @@ from early_late.data.splits import Request, Split
 from early_late.dropout.layers import Dropout
 from early_late.models.setup import set_up_model
 from early_late.models.small import MLP
-from early_late.studies.arms import Recipe as StudyRecipe
 from early_late.studies.plan import plan_study
+from early_late.studies.trainer_recipe import TrainerRecipe
 from early_late.training.batches import Loader
 from early_late.training.devices import Ranks
 from early_late.training.evaluation import evaluation_sets
@@ -98,7 +98,7 @@ def write_arrays(path: Path) -> None:
 def runs_of_sweep(words: list[str]) -> list[RunSpec]:
     composer = Composer(words)
     config = composer.config()
-    arms = plan_study(StudyRecipe(composer)).arms
+    arms = plan_study(TrainerRecipe(composer)).arms
     return [arm.run for _ in range(config.study.seeds) for arm in arms]
 
 

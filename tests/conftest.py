@@ -94,4 +94,4 @@ def no_launcher(monkeypatch):
                 claim(run)
             train_runs(stack, CPU, StopRequest(), lambda trainer: None)
 
-    monkeypatch.setattr("early_late.studies.arms.train_all", train_all)
+    monkeypatch.setattr("early_late.studies.trainer_recipe.train_all", train_all)

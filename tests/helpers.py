@@ -13,8 +13,8 @@ from early_late.config.compose import Composer
 from early_late.launch.placing import claim, place
 from early_late.launch.runner import StopRequest, train_runs
 from early_late.store import hashes
-from early_late.studies.arms import Recipe
 from early_late.studies.plan import plan_study
+from early_late.studies.trainer_recipe import TrainerRecipe
 from early_late.training.batches import Loader
 from early_late.training.devices import Ranks
 from early_late.training.prepare import prepare
@@ -45,7 +45,7 @@ def prepared(*overrides):
 
 
 def plan_of(*overrides, config_dir=None):
-    return plan_study(Recipe(Composer(list(overrides), config_dir)))
+    return plan_study(TrainerRecipe(Composer(list(overrides), config_dir)))
 
 
 def trainer_of(run, ranks=CPU):

@@ -8,19 +8,22 @@ import sys
 import traceback
 from collections.abc import Callable
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
+from early_late import __version__
 from early_late.base.errors import Stopped, UserError
 from early_late.cli.help import PAGES, help_for
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, quote_text
 from early_late.store.migrations.records import upgrade_config
+
+if TYPE_CHECKING:
+    from early_late.studies.recipe import Recipe
 
 
 def main() -> NoReturn:
@@ -48,28 +51,32 @@ def run(arguments: list[str]) -> int:
     return 1
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    """Hydra's own flags, which here may stand anywhere among the overrides."""
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """Hydra's own flags, which here may stand anywhere among the overrides, and any script."""
 
     def refuse(message: str) -> NoReturn:
         raise UserError(f"{message}. Settings are written key=value; see early-late --help.")
 
+    end = arguments.index("--") if "--" in arguments else len(arguments)
     parser: Any = get_args_parser()
     parser.error = refuse
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parser.parse_intermixed_args(arguments[:end])
+    flags.script = arguments[end + 1 :]
+    if end < len(arguments) and not flags.script:
+        raise UserError("After --, give the command that trains, as in `-- python train.py`.")
     if flags.experimental_rerun:
         refuse("To run a run again, give its folder as --config-dir")
     return flags
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if "--version" in arguments:  # the parser would print Hydra's
-        print(f"early-late {version('early-late')}")
+    if "--version" in arguments[:2]:  # the parser would print Hydra's
+        print(f"early-late {__version__}")
         return 0
-    flags = _parse(arguments)
+    flags = parse(arguments)
     # The shell's completion calls us without a command.
-    all_words = ["train", *flags.overrides] if flags.shell_completion else flags.overrides
-    command, *words = all_words or [""]
+    words = ["train", *flags.overrides] if flags.shell_completion else flags.overrides
+    command, *flags.overrides = words or [""]
     if flags.help or not arguments:
         print(help_for(command), end="")
         return 0
@@ -77,27 +84,47 @@ def _dispatch(arguments: list[str]) -> int:
         raise UserError(f"Start with a command, not {command!r}: {', '.join(PAGES)}.")
     if flags.multirun and command != "train":
         raise UserError(f"-m goes with train only. Remove it from {command}.")
+    if flags.script and command not in ("sweep", "diagnose"):
+        raise UserError(f"{command} runs no script. Use `early-late sweep -- ...`, or diagnose.")
     if command in ("report", "evaluate", "prune"):
-        return _on_folders(command, words, flags)
-    return _on_config(command, words, flags)
-
-
-def _composer(overrides: list[str], flags: argparse.Namespace) -> Composer:
-    folder = flags.config_dir or flags.config_path
-    return Composer(overrides, Path(folder) if folder else None, flags.config_name, upgrade_config)
-
-
-def _on_config(command: str, words: list[str], flags: argparse.Namespace) -> int:
-    composer = _composer([quote_text(word, flags.multirun) for word in words], flags)
+        return _on_folders(command, flags.overrides, flags)
     if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
-        return _ask_hydra(composer, flags)
-    _refuse_misplaced(command, words)
-    if flags.multirun or (command == "train" and composer.raw.hydra.mode == RunMode.MULTIRUN):
+        return _ask_hydra(_composer(flags.overrides, flags), flags)
+    if command != "train":
+        recipe = recipe_for(command, flags)
+        return _load(command)(recipe)
+    composer = composer_for(command, flags)
+    if flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN:
         return _load("multirun")(composer)
-    if command == "train" and "hydra/launcher" in map(key_of, words):
-        raise UserError("A launcher runs only a multirun. Add -m.")
-    composer.config()  # before torch is imported, so that a typo is refused at once
-    return _load(command)(composer, words) if command == "diagnose" else _load(command)(composer)
+    return _load(command)(composer)
+
+
+def composer_for(command: str, flags: argparse.Namespace) -> Composer:
+    _refuse_misplaced(command, flags.overrides)
+    composer = _composer(flags.overrides, flags)
+    if not flags.multirun and composer.raw.hydra.mode != RunMode.MULTIRUN:
+        if command == "train" and "hydra/launcher" in map(key_of, flags.overrides):
+            raise UserError("A launcher runs only a multirun. Add -m.")
+        composer.config()  # before torch is imported, so that a typo is refused at once
+    return composer
+
+
+def recipe_for(command: str, flags: argparse.Namespace) -> "Recipe":
+    """For sweep and diagnose: the user's script, or else our trainer."""
+    composer = composer_for(command, flags)
+    if flags.script:
+        from early_late.integrations.own_loop.recipe import ScriptRecipe
+
+        return ScriptRecipe(composer, command, flags.script)
+    from early_late.studies.trainer_recipe import TrainerRecipe
+
+    return TrainerRecipe(composer, flags.overrides, uses_study=command == "sweep")
+
+
+def _composer(words: list[str], flags: argparse.Namespace) -> Composer:
+    folder = flags.config_dir or flags.config_path
+    overrides = [quote_text(word, flags.multirun) for word in words]
+    return Composer(overrides, Path(folder) if folder else None, flags.config_name, upgrade_config)
 
 
 def _refuse_misplaced(command: str, words: list[str]) -> None:

@@ -1,85 +1,94 @@
 """`early-late sweep`: tune where the study asks for it, train every arm, and report."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
 
 from early_late.base.console import say, show_notes
-from early_late.config.compose import Composer
-from early_late.config.schema import CommandConfig
-from early_late.launch.estimate import show_dry_run
+from early_late.launch.estimate import list_runs
 from early_late.store.identity import arm_key
-from early_late.studies.arms import Arm, Recipe
-from early_late.studies.choosing import Study, StudyFolder
+from early_late.studies.folder import StudyFolder
 from early_late.studies.plan import plan_study
+from early_late.studies.recipe import Arm, Recipe, Run
 from early_late.studies.trials import SEED_GAP
 
 
-def sweep(composer: Composer) -> int:
-    recipe = Recipe(_with_experiment_of_study(composer))
-    config, options = recipe.config, recipe.config.study
-    plan = plan_study(recipe)
-    recipe.schedule_options.refuse_unknown()
-    seeds = range(config.seed, config.seed + options.seeds)
-    tuning_seeds = range(config.seed + SEED_GAP, config.seed + SEED_GAP + options.tune_seeds)
-    folder = StudyFolder.of(recipe, asdict(options))
-    study = Study(folder, recipe.train, options.metric == "best", _probed_seeds(config, seeds))
-
-    tuning = study.tuning_runs([arm for arms in plan.candidates for arm in arms], tuning_seeds)
-    stand_ins = study.final_runs(plan.stand_ins, seeds)
-    show_notes([*stand_ins[-1].notes, *plan.notes, *folder.notes])
-    if config.dry_run:
-        if tuning:
-            say(
-                f"The final runs take the best {options.tune_key}; here the first stands in for it."
-            )
-        show_dry_run([tuning, stand_ins], recipe.launcher)
+def sweep(recipe: Recipe) -> int:
+    folder = train_study(recipe)
+    if folder is None:
         return 0
+    # Imported late, so that training need not wait for pandas and matplotlib.
+    from early_late.report.collect import collect
+    from early_late.report.write import show, show_report_location, write_report
 
-    with recipe.working_in(folder.path):
-        folder.claim()
-        arms, picks = list(plan.arms), []
-        if tuning:
-            study.tune(tuning, "Tuning on validation data")
-        for candidates in plan.candidates:
-            if best := study.best(candidates, tuning_seeds):
-                arms.append(best)
-                picks.append(_describe_pick(study, best, candidates, tuning_seeds, seeds))
-            else:
-                schedule = candidates[0].settings["schedule"]
-                say(f"Left out: with schedule={schedule}, every candidate diverged on some seed.")
-        study.confirm(arms, seeds, picks, "Training")
-
-        # Imported late, so that training need not wait for pandas and matplotlib.
-        from early_late.report.collect import collect
-        from early_late.report.write import show, show_report_location, write_report
-
-        results = collect([folder.path])
-        write_report(results, folder.path)
+    results = collect([folder])
+    write_report(results, folder)
     failed = show(results)
-    show_report_location(folder.path)
+    show_report_location(folder)
     return 1 if failed else 0
 
 
-def _with_experiment_of_study(composer: Composer) -> Composer:
-    """Add study.experiment, unless the user names a recipe."""
-    experiment = composer.config().study.experiment
-    keys = ("model", "dataset", "experiment", "model._target_", "dataset._target_")
-    if not experiment or composer.config_name or composer.config_dir or composer.set_by_user(keys):
-        return composer
-    say(f"No recipe is named, so this study uses experiment={experiment}.")
-    return replace(composer, overrides=[*composer.overrides, f"experiment={experiment}"])
+def train_study(recipe: Recipe) -> Path | None:
+    """Returns the study's folder, or None after a dry run."""
+    config, options = recipe.config, recipe.config.study
+    plan = plan_study(recipe)
+    folder = StudyFolder(recipe, asdict(options))
+    tuning = _tuning_runs(folder, [arm for arms in plan.candidates for arm in arms])
+    stand_ins = _final_runs(folder, plan.stand_ins)
+    recipe.check_plan(folder.path)
+    show_notes([*stand_ins[-1].notes, *plan.notes, *folder.notes])
+    if config.dry_run:
+        if tuning:
+            say(f"The final runs take the best {options.tune_key}; here the first stands in.")
+        list_runs([*tuning, *stand_ins])
+        say(recipe.describe_cost([tuning, stand_ins]))
+        return None
+
+    with folder.opened(first=[*tuning, *stand_ins][0]):
+        say(recipe.describe_cost([tuning, stand_ins]))
+        arms, picks = list(plan.arms), []
+        if tuning:
+            recipe.train_or_raise(tuning, "Tuning on validation data")
+        for candidates in plan.candidates:
+            scores = [_validation_score(folder, arm) for arm in candidates]
+            if finished := [score for score in scores if score is not None]:
+                arms.append(candidates[scores.index(recipe.metric.best(finished))])
+                picks.append(_describe_pick(folder, arms[-1], candidates, scores))
+            else:
+                schedule = candidates[0].settings["schedule"]
+                say(f"Left out: with schedule={schedule}, every candidate diverged on some seed.")
+        runs = _final_runs(folder, arms)
+        folder.record(runs, picks)
+        recipe.train(runs, "Training")
+        folder.record(runs, picks)  # a script may have named its metric only now
+    return folder.path
 
 
-def _probed_seeds(config: CommandConfig, seeds: range) -> range:
-    if config.gde.enabled or config.study.probe_points:
-        return seeds
-    return seeds[:1] if config.gde.enabled is None else range(0)
+def _tuning_runs(folder: StudyFolder, arms: list[Arm]) -> list[Run]:
+    config = folder.recipe.config
+    seeds = range(config.seed + SEED_GAP, config.seed + SEED_GAP + config.study.tune_seeds)
+    runs = [arm.validation_run.with_seed(seed, probe=False) for arm in arms for seed in seeds]
+    return folder.place(runs, final=False)
 
 
-def _describe_pick(
-    study: Study, best: Arm, candidates: list[Arm], tuning_seeds: range, seeds: range
-) -> dict:
-    key = study.folder.study["tune_key"]
-    scores = [[arm.settings[key], study.validation_score(arm, tuning_seeds)] for arm in candidates]
-    [run] = study.final_runs([best], seeds[:1])
+def _final_runs(folder: StudyFolder, arms: list[Arm]) -> list[Run]:
+    config = folder.recipe.config
+    seeds = probed = range(config.seed, config.seed + config.study.seeds)
+    if not (config.gde.enabled or config.study.probe_points):
+        probed = seeds[:1] if config.gde.enabled is None else range(0)
+    runs = [arm.run.with_seed(seed, seed in probed) for arm in arms for seed in seeds]
+    return folder.place(runs, final=True)
+
+
+def _validation_score(folder: StudyFolder, arm: Arm) -> float | None:
+    """The mean over the seeds, or None if any of them diverged."""
+    column = folder.recipe.metric.column(at_best_epoch=folder.study["metric"] == "best")
+    scores = [run.folder.summary()[column] for run in _tuning_runs(folder, [arm])]
+    return None if None in scores else fmean(scores)
+
+
+def _describe_pick(folder: StudyFolder, best: Arm, candidates: list[Arm], scores: list) -> dict:
+    key, run = folder.study["tune_key"], _final_runs(folder, [best])[0]
     stored = run.folder.description().get("identity", run.identity)  # it may be of other code
-    return {"arm": arm_key(stored), "value": best.settings[key], "validation": scores}
+    validation = [[arm.settings[key], score] for arm, score in zip(candidates, scores, strict=True)]
+    return {"arm": arm_key(stored), "value": best.settings[key], "validation": validation}

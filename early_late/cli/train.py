@@ -11,7 +11,8 @@ from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim, place, refuse_unnamed_reuse
-from early_late.launch.runner import StopRequest, train_runs
+from early_late.launch.runner import train_runs
+from early_late.launch.stopping import StopRequest
 from early_late.store.folder import RunFolder
 from early_late.training.devices import Ranks, join_ranks
 from early_late.training.prepare import prepare
@@ -23,6 +24,11 @@ MAX_EPOCH_LINES = 50  # on screen; train.log has them all
 
 
 def train(composer: Composer) -> int:
+    run = train_one(composer)
+    return 0 if console.quiet or composer.raw.dry_run else _show_result(run)
+
+
+def train_one(composer: Composer) -> RunSpec:
     config = composer.config()
     with join_ranks(config.device) as ranks:  # more than one only under torchrun
         is_first = ranks.rank == 0  # it alone prints and writes
@@ -45,13 +51,13 @@ def train(composer: Composer) -> int:
         show_notes(run.notes)
         if config.dry_run:
             show_dry_run([[run]], Launcher("Basic", {}, 1))
-            return 0
+            return run
         with around_command(callbacks, run.folder.path, "run"):
             if ranks.from_first(run.folder.is_final()):
                 say("This run is done already.")
             else:
                 run_as_job(callbacks, run, partial(_train_here, run, ranks))
-    return _show_result(run) if is_first else 0
+    return run
 
 
 def _show_result(run: RunSpec) -> int:

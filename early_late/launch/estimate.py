@@ -17,15 +17,19 @@ from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 
 START_SECONDS = 8  # for workers to import torch and load the data
+TIMED_SECONDS = 0.2
 TIMED_INPUT_VALUES = 1_000_000  # a larger batch is timed on a part of it
 
 
 def show_dry_run(stages: list[list[RunSpec]], launcher: Launcher) -> None:
-    for run in (run for runs in stages for run in runs):
-        say_unwrapped(
-            f"{run.folder.summary()['status'].replace('missing', 'new'):12}{short(run.folder.path)}"
-        )
+    list_runs([run for runs in stages for run in runs])
     say(describe_cost(stages, launcher))
+
+
+def list_runs(runs: list) -> None:
+    for run in runs:
+        status = run.folder.summary()["status"].replace("missing", "new")
+        say_unwrapped(f"{status:12}{short(run.folder.path)}")
 
 
 def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
@@ -80,6 +84,6 @@ def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) ->
                 trainer.train_step(next(batches))
                 next(trainers[0].model.parameters()).sum().item()  # waits for a GPU
                 times.append(time.perf_counter() - started)
-                if sum(times[1:]) > 0.5:
+                if sum(times[1:]) > TIMED_SECONDS:
                     break
     return float(np.mean(times[1:] or times)) / size / len(trainers)

@@ -1,5 +1,6 @@
 """The Hydra launcher that the user chose, with defaults that suit our jobs."""
 
+import shutil
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -39,6 +40,10 @@ class Launcher:
     def stacking(self) -> bool:
         """A tracker's callback expects one run to end before the next begins."""
         return self.callbacks is None
+
+    def check_available(self) -> None:
+        if self.kind == "Slurm" and not shutil.which("sbatch"):
+            raise UserError("There is no sbatch here. Run this on the cluster, or change launcher.")
 
     def threads(self, runs: int) -> int | None:
         """Counts finished runs too, so that a retry rounds as the first attempt did."""

@@ -34,8 +34,7 @@ def place(runs: list[RunSpec], parent: Path) -> list[RunSpec]:
     if len(runs) > MAX_RUNS:
         raise UserError(f"{len(runs):,} runs are over the limit of {MAX_RUNS:,}. Use fewer seeds.")
     varying = varying_keys(run.identity for run in runs)
-    # The readable part of a name depends on what else is run; the hash at its end does not.
-    by_hash = {path.name.rpartition("-")[2]: path for path in parent.glob("*-seed*-*")}
+    by_hash = _by_hash(parent)
     earlier = cache(lambda seed: _runs_in(parent.glob(f"*-seed{seed}-*"), runs[0].identity))
     distinct = {}
     for run in runs:
@@ -47,6 +46,22 @@ def place(runs: list[RunSpec], parent: Path) -> list[RunSpec]:
         run.folder = RunFolder(path or parent / _run_name(run, varying))
         distinct[key] = run
     return list(distinct.values())
+
+
+def reuse_across_metrics(runs: list[RunSpec], parent: Path) -> None:
+    """Point a new run at a finished one that chose another task.metric, but logged this one."""
+    by_hash = _by_hash(parent)
+    for run in (run for run in runs if by_hash and not run.folder.is_final()):
+        for metric in run.task.metrics:
+            if path := by_hash.get(digest(run.identity | {"task.metric": metric.name})):
+                folder = RunFolder(path)
+                if folder.is_final() and run.metric in folder.metrics():
+                    run.folder = folder
+
+
+def _by_hash(parent: Path) -> dict[str, Path]:
+    """The readable part of a name depends on what else is run; the hash at its end does not."""
+    return {path.name.rpartition("-")[2]: path for path in parent.glob("*-seed*-*")}
 
 
 def refuse_unnamed_reuse(run: RunSpec, folder: Path) -> None:

@@ -1,52 +1,54 @@
 """Carry runs to their end: lock their folders, pick up their checkpoints, log, and save."""
 
-import signal
+import pickle
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, Self
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from early_late.base.errors import Stopped, UserError, first_line
+from early_late.base.files import import_from_working_folder
+from early_late.base.randomness import seeded
+from early_late.launch.callbacks import run_as_job
 from early_late.launch.speed import speed_ups
+from early_late.launch.stopping import StopRequest
 from early_late.store.folder import locked
 from early_late.store.hashes import hashes_of
 from early_late.store.identity import changed_keys, differences
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore
-from early_late.training.devices import Ranks, process_settings
+from early_late.training.devices import Ranks, pick_device, process_settings
 from early_late.training.log import RunLog
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer, train
 
+LOCK_WAIT_SECONDS = 30  # the previous attempt at a job may still be saving
 SAVE_BUDGET = 0.01  # the share of the time that checkpoints at the end of epochs may take
 Checkpoint = dict[str, Any]  # empty for a new run
 ShowProgress = Callable[[Trainer], None]  # called at every step
 
 
-class StopRequest:
-    """Turns Ctrl-C and SIGTERM into a request that the work answers at its next safe point."""
+def train_job(
+    pickled: bytes, slot: int, stop: StopRequest, show_share: Callable[[float], None]
+) -> None:
+    """A worker's job. `show_share` gets the share of its steps that is done."""
+    import_from_working_folder()  # the job may hold the user's schedule or callbacks
+    with seeded(0):  # as parts.find_target imports the user's files
+        job = pickle.loads(pickled)
+    total_steps = sum(run.total_steps for run in job.runs)
+    steps_done: dict[Path, int] = {}
 
-    def __init__(self) -> None:
-        self.signal_number = 0
-        self.previous: dict[int, Any] = {}
+    def show_progress(trainer: Trainer) -> None:
+        steps_done[trainer.run.folder.path] = trainer.step
+        show_share(sum(steps_done.values()) / total_steps)
 
-    def __bool__(self) -> bool:
-        return self.signal_number != 0
-
-    def __enter__(self) -> Self:
-        # Slurm jobs get SIGUSR2 shortly before their time is up.
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
-            self.previous[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        self.signal_number = self.signal_number or number
+    ranks = Ranks(pick_device(job.runs[0].config.device, slot))
+    work = partial(train_runs, job.runs, ranks, stop, show_progress, job.threads, LOCK_WAIT_SECONDS)
+    run_as_job(job.callbacks, job.runs[0], work, job.number)
 
 
 def train_runs(

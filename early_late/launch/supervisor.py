@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,13 +18,14 @@ import yaml
 from rich.progress import Progress
 
 from early_late.base.console import console, progress_bar, say, short
-from early_late.base.errors import Stopped, UserError
-from early_late.base.files import make_folder, replacing, write_text
+from early_late.base.errors import Stopped
+from early_late.base.files import make_folder, write_text
 from early_late.launch.callbacks import report_failed_callbacks
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim
-from early_late.launch.runner import StopRequest
+from early_late.launch.runner import train_job
 from early_late.launch.speed import group_runs
+from early_late.launch.stopping import StopRequest
 from early_late.launch.worker import Job
 from early_late.training.spec import RunSpec
 
@@ -37,33 +39,33 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
     say(f"{title}: {len(pending)} runs to train, {len(runs) - len(pending)} already done.")
     if not pending:
         return
-    if launcher.kind == "Slurm" and not shutil.which("sbatch"):
-        raise UserError("There is no sbatch here. Run this on the cluster, or change the launcher.")
-    for run in runs:
-        run.folder.check_free_for(run.identity, run.ignores_code_changes)
-    parent = runs[0].folder.path.parent
-    make_folder(parent)
+    launcher.check_available()
     for run in pending:
         claim(run)
-
-    folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=parent))
     groups = group_runs(pending, launcher.workers, launcher.stacking)
-    threads = launcher.threads(len(runs))
-    jobs = [Job(number, group, threads, launcher.callbacks) for number, group in enumerate(groups)]
-    for job in jobs:
-        with replacing(folder / f"{job.number}.job") as file:
-            pickle.dump(job, file)
-    with StopRequest() as stop, progress_bar() as bar:
-        _Supervisor(jobs, launcher, folder, stop, bar, title).run()
+    launch(groups, train_job, launcher, title, launcher.threads(len(runs)))
     if launcher.callbacks:
         report_failed_callbacks(pending)
-    if all(run.folder.is_final() for run in pending):
+
+
+def launch(
+    groups: list[list], work: Callable, launcher: Launcher, title: str, threads: int | None = None
+) -> None:
+    """Have a worker call `work` for each group of runs, with the arguments of runner.train_job."""
+    folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=groups[0][0].folder.path.parent))
+    jobs = [Job(number, group, threads, launcher.callbacks) for number, group in enumerate(groups)]
+    for job in jobs:
+        (folder / f"{job.number}.job").write_bytes(pickle.dumps(job))
+    with StopRequest() as stop, progress_bar() as bar:
+        _Supervisor(jobs, work, launcher, folder, stop, bar, title).run()
+    if all(job.status.state == "ended" and not job.status.error for job in jobs):
         shutil.rmtree(folder, ignore_errors=True)  # otherwise its log says what went wrong
 
 
 @dataclass
 class _Supervisor:
     jobs: list[Job]
+    work: Callable
     launcher: Launcher
     folder: Path
     stop: StopRequest
@@ -125,6 +127,7 @@ class _Supervisor:
             "defaults": [{"override hydra/job_logging": "none"}, "_self_"],
             "job": 0,
             "folder": str(self.folder),
+            "work": f"{self.work.__module__}:{self.work.__name__}",
             "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "hydra": {
                 "job": {"name": "early-late"},
@@ -167,7 +170,8 @@ class _Supervisor:
             if job.status.state != "ended":
                 job.read_status(self.folder)
         done = sum(len(job.runs) for job in _in_state("ended", self.jobs))
-        if done > self.done and not console.is_terminal:
+        passed_a_fifth = 5 * done // self.total > 5 * self.done // self.total
+        if passed_a_fifth and done < self.total and not console.is_terminal:
             say(f"{done}/{self.total} runs done")
         self.done = done
         share = sum(len(job.runs) * job.status.progress for job in self.jobs)
@@ -195,7 +199,7 @@ def _in_state(state: str, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if job.status.state == state]
 
 
-def _fail(runs: list[RunSpec], reason: str) -> None:
+def _fail(runs: list, reason: str) -> None:
     for run in runs:
         if not (run.folder.is_final() or run.folder.is_busy()):
             run.folder.mark_failed(reason)

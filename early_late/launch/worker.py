@@ -8,28 +8,23 @@ import gc
 import itertools
 import json
 import os
-import pickle
+import pkgutil
 import signal
 import threading
 import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import hydra
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 
 from early_late.base.errors import Stopped, first_line
-from early_late.base.files import import_from_working_folder
+from early_late.launch.stopping import StopRequest
 
-if TYPE_CHECKING:  # the launcher's process needs no torch
-    from early_late.launch.callbacks import Callbacks
-    from early_late.training.spec import RunSpec
-
-LOCK_WAIT_SECONDS = 30  # the previous attempt may still be saving
 PROGRESS_REPORTS = 50  # in a job
 
 
@@ -45,9 +40,9 @@ class Job:
     """It may run on another machine. So it comes as NUMBER.job, and answers in NUMBER.jsonl."""
 
     number: int
-    runs: list["RunSpec"]
+    runs: list
     threads: int | None
-    callbacks: "Callbacks | None"
+    callbacks: Any  # the user's, for Hydra
     status: Status = field(default_factory=Status)
 
     def read_status(self, folder: Path) -> None:
@@ -76,33 +71,18 @@ def run_job(config: DictConfig) -> None:
         if config.visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = config.visible_gpus
     gc.set_threshold(100_000)  # as in cli.main
-    from early_late.base.randomness import seeded
-    from early_late.launch.callbacks import run_as_job
-    from early_late.launch.runner import StopRequest, train_runs
-    from early_late.training.devices import Ranks, pick_device
+    work, reported, error = pkgutil.resolve_name(config.work), 0.0, ""
 
-    import_from_working_folder()  # the job may hold the user's schedule or callbacks
-    with seeded(0):  # as parts.find_target imports the user's files
-        job = pickle.loads((folder / f"{config.job}.job").read_bytes())
-    total_steps = sum(run.total_steps for run in job.runs)
-    steps_done: dict[Path, int] = {}
-    reported, error = 0.0, ""
-
-    def show_progress(trainer: Any) -> None:
+    def show_share(share: float) -> None:
         nonlocal reported
-        steps_done[trainer.run.folder.path] = trainer.step
-        progress = sum(steps_done.values()) / total_steps
-        if progress >= reported + 1 / PROGRESS_REPORTS:
-            reported = progress
-            report(Status("started", progress))
+        if share >= reported + 1 / PROGRESS_REPORTS:
+            reported = share
+            report(Status("started", share))
 
     with StopRequest() as stop:
         try:
-            ranks = Ranks(pick_device(job.runs[0].config.device, claim_slot(folder)[0]))
-            train = partial(
-                train_runs, job.runs, ranks, stop, show_progress, job.threads, LOCK_WAIT_SECONDS
-            )
-            run_as_job(job.callbacks, job.runs[0], train, job.number)
+            job = (folder / f"{config.job}.job").read_bytes()
+            work(job, claim_slot(folder)[0], stop, show_share)
         except Stopped:
             pass
         except Exception as failure:

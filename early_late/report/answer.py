@@ -38,6 +38,8 @@ def _differences(results: Results, changes: Changes) -> list[str]:
             [f"{_name(a)} at {spell_change(changes[a], metric)}" for a in arms], MAX_NAMED
         )
 
+    if not any(change.mean or change.margin > 0 for change in changes.values()):
+        return [f"No arm changes the {measure} at all. Check that training uses the schedule."]
     if all(change.n == 1 for change in changes.values()):
         return [
             f"One seed cannot tell an effect from chance. Against {against} in {measure}: "
@@ -109,7 +111,7 @@ def _gde(results: Results) -> list[str]:
 
 def _not_controlled(results: Results) -> str:
     faults = []
-    if not (results.picks and results.study["tune_key"] == "optimizer.lr"):
+    if not (results.picks and results.study["tune_key"] in ("optimizer.lr", "lr_factor")):
         faults.append("the learning rate was not tuned for each arm")
     if results.at_best_epoch:
         faults.append(f"the best epoch was chosen on the {results.held_out} set")

@@ -14,6 +14,8 @@ from early_late.store.identity import (
 
 SHORT_NAMES = {
     "schedule.cutoff_epoch": "cutoff",
+    "schedule.cutoff_share": "cutoff",
+    "lr_factor": "lr",
     "dropout.rate": "rate",
     "optimizer.lr": "lr",
     "optimizer.name": "optimizer",
@@ -39,7 +41,7 @@ SECONDARY = (
     "task._target_",
     "task.source",
 )
-ALWAYS_SHOWN = ("dataset.name", "schedule.cutoff_epoch", "schedule.shape")
+ALWAYS_SHOWN = ("dataset.name", "schedule.cutoff_epoch", "schedule.cutoff_share", "schedule.shape")
 
 
 def name_arms(arms: list[ArmResults]) -> tuple[list[str], list[str]]:
@@ -68,13 +70,18 @@ def name_arms(arms: list[ArmResults]) -> tuple[list[str], list[str]]:
     for arm in arms:
         present = [key for key in shown if arm.settings.get(key) is not None]
         words = [
-            f"{SHORT_NAMES.get(key, key)} {spell(arm.settings[key])}".strip() for key in present
+            f"{SHORT_NAMES.get(key, key)} {spell(arm.settings[key], key)}".strip()
+            for key in present
         ]
         arm.name = ", ".join([arm.schedule, *words])
     return varying, shown
 
 
-def spell(value: Any) -> str:
+def spell(value: Any, key: str = "") -> str:
+    if key == "schedule.cutoff_share":
+        return f"{100 * value:.3g}%"
+    if key == "lr_factor":
+        return f"×{value:.3g}"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

@@ -18,6 +18,7 @@ from early_late.store.folder import FINAL, RunFolder, check_version
 from early_late.store.identity import arm_key, without
 from early_late.store.manifest import Manifest, read_manifest
 from early_late.store.migrations.records import upgrade_verdict
+from early_late.store.outputs import EARLIER_REPORTS
 from early_late.tasks.metric import LOSS, Metric
 
 
@@ -47,6 +48,8 @@ def collect(
             f"{len(found) - len(runs)} runs are left out: they repeat another, or did not log the "
             f"{metric.label}."
         )
+    if stays_on := sorted({name for run in runs for name in run.summary.get("stays_on", [])}):
+        notes.append(f"These dropped in every arm: {', '.join(stays_on[:6])}.")
     incomplete = bool(problems) or any(run.status not in FINAL for run in runs)
     problems += [_problem(run) for run in runs if run.status != "finished"]
     damaged = [line for arm in arms for run in arm.finished.values() for line in _read_curves(run)]
@@ -95,6 +98,7 @@ def _run_folders(root: Path) -> Iterator[RunFolder]:
     left_out: set[Path] = set()
     for name, children, files in os.walk(root):
         parent = Path(name)
+        left_out.add(parent / EARLIER_REPORTS)
         if manifest := read_manifest(parent):  # it also knows of runs that are gone
             yield from (RunFolder(parent / "runs" / name) for name in manifest.runs)
             for path in (parent / "runs" / name for name in manifest.earlier_runs):
@@ -142,20 +146,24 @@ def _place_in(order: dict[str, int], arm: ArmResults) -> int:
 
 def _read_curves(run: RunResult) -> list[str]:
     """Fill in the run's curves. Returns a line for each file that is not whole."""
-    ends = {"epochs.csv": ("epoch", run.identity["epochs"])}
-    if run.identity["gde.enabled"]:
-        ends["gradients.csv"] = ("step", run.summary["total_steps"] - 1)
+    files = {"epochs.csv": ("epoch", run.identity.get("epochs"))}
+    files["gradients.csv"] = ("step", run.summary["total_steps"] - 1)
+    if run.is_trial:  # it logs at steps of its own, if at all
+        files = {"gradients.csv": ("step", None)} if run.has("gradients.csv") else {}
+        run.curves["test_score"] = pd.Series({1: run.summary["test_score"]})  # as of one epoch
+    elif not run.identity["gde.enabled"]:
+        del files["gradients.csv"]
     damaged = []
-    for file, (column, end) in ends.items():
+    for file, (column, end) in files.items():
         try:
             rows = run.folder.read_rows(file, run.metrics)
         except UserError:
             rows = []
-        if rows and rows[-1][column] == end:
-            table = pd.DataFrame(rows).set_index(column).dropna(how="all", axis="columns")
+        if rows and end in (None, rows[-1][column]):
+            table = pd.DataFrame(rows).set_index(column)
             if column == "step":
                 del table["dropout_rate"]  # the curve of that name is by epoch
-            run.curves.update(table.items())
+            run.curves.update(table.dropna(how="all", axis="columns").items())
         else:
             damaged.append(f"damaged, and left out of the curves: {short(run.folder.path / file)}")
     return damaged

@@ -96,7 +96,7 @@ def _against_key(axes: Axes, points: Points, key: str, results: Results) -> None
         for arm in set(arms) & set(results.baselines):
             if len(results.baselines) == 1:  # one point of a curve, as with baseline=ARM
                 axes.axhline(points[arm][0], color="black", ls=":", label=f"baseline: {arm.name}")
-    labels = [spell(value) for value in values]
+    labels = [spell(value, key) for value in values]
     crowded = len(labels) * max(map(len, labels), default=0) > 40
     axes.set_xticks(range(len(values)), labels, rotation=45 if crowded else 0)
 

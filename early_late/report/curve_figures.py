@@ -34,7 +34,7 @@ Curves = dict[ArmResults, pd.DataFrame]
 def draw_training(results: Results) -> Drawing | None:
     """The curves of many arms lie on top of each other, so those are drawn as differences."""
     metric, column = results.metric, results.metric.column()
-    arms = list(_curves(results.arms, column))
+    arms = list(_curves(results.arms, "train_loss"))  # a trial of the user's loop has no curves
     compared = [arm for arm in arms if arm not in results.baselines]
     as_changes = len(arms) > FEW_ARMS and compared == list(_curves(arms, column, as_changes=True))
     labels = {

@@ -43,6 +43,8 @@ COLOURS = {
 OTHER_COLOURS = ("#56B4E9", "#882255", "#999933", "#332288")  # for users' own schedules
 AXIS_NAMES = {
     "schedule.cutoff_epoch": "Cutoff epoch",
+    "schedule.cutoff_share": "Cutoff (share of the steps)",
+    "lr_factor": "Learning rate (times your own)",
     "dropout.rate": "Drop rate (probability)",
     "optimizer.lr": "Learning rate",
     "warmup_epochs": "Warm-up epochs",

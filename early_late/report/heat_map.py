@@ -61,8 +61,10 @@ def draw_heat_map(results: Results) -> Drawing | None:
             axes.set_frame_on(False)
             axes.grid(False)
             axes.tick_params(length=0)
-            axes.set_xticks(np.arange(len(columns)) + 0.5, [spell(v)[:12] for v in columns])
-            axes.set_yticks(np.arange(len(rows)) + 0.5, [spell(v)[:20] for v in rows])
+            axes.set_xticks(
+                np.arange(len(columns)) + 0.5, [spell(v, keys[0])[:12] for v in columns]
+            )
+            axes.set_yticks(np.arange(len(rows)) + 0.5, [spell(v, keys[1])[:20] for v in rows])
             axes.set_xlabel(figures.key_label(keys[0]))
             schedule = figures.legend_name(next(iter(grid.values())))
             axes.set_ylabel(f"{AXIS_NAMES.get(keys[1], keys[1])}\n{schedule}")

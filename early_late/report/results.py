@@ -27,6 +27,14 @@ class RunResult:
     def status(self) -> str:
         return self.summary["status"]
 
+    @property
+    def is_trial(self) -> bool:
+        """Of the user's own loop. It has a score, but no epochs and no train loss."""
+        return "command" in self.identity
+
+    def has(self, file: str) -> bool:
+        return (self.folder.path / file).exists()
+
 
 @dataclass(eq=False)
 class ArmResults:
@@ -133,7 +141,8 @@ class Results:
     @property
     def is_about_gradients(self) -> bool:
         with_cosine = any(run.identity.get("gde.cosine") for run in self.runs)
-        return bool(self.study.get("probe_points")) or with_cosine
+        logged_by_user = any(run.is_trial and "gde" in run.curves for run in self.runs)
+        return bool(self.study.get("probe_points")) or with_cosine or logged_by_user
 
     def changes(self, column: str) -> dict[ArmResults, Difference]:
         """Each arm's paired difference from its baseline, with its p corrected for all the arms."""

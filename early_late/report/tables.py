@@ -56,21 +56,19 @@ def as_csv(table: pd.DataFrame) -> str:
 
 def run_table(results: Results) -> pd.DataFrame:
     others = [key for key in results.varying if key != "schedule.cutoff_epoch"]
-    best = results.metric.column(at_best_epoch=True)
-    return pd.DataFrame(
-        {
-            "schedule": arm.schedule,
-            "cutoff_epoch": arm.settings.get("schedule.cutoff_epoch"),
-            "seed": seed,
-            **{key: arm.settings.get(key) for key in others},
-            **{key: run.summary.get(key) for key in ("status", *metric_columns(run.metrics), best)},
-            "evaluate_on": arm.settings["dataset.evaluate_on"],
-            "run": run.folder.path.name,
-            **({"environment": run.environment} if run.environment else {}),
-        }
-        for arm in results.arms
-        for seed, run in arm.by_seed.items()
-    )
+    rows = []
+    for arm in results.arms:
+        for seed, run in arm.by_seed.items():
+            cutoff = {"cutoff_epoch": arm.settings.get("schedule.cutoff_epoch")}
+            numbers = [*metric_columns(run.metrics), results.metric.column(at_best_epoch=True)]
+            if run.is_trial:
+                cutoff, numbers = {}, ["test_score"]
+            row = {"schedule": arm.schedule, **cutoff, "seed": seed}
+            row |= {key: arm.settings.get(key) for key in others}
+            row |= {key: run.summary.get(key) for key in ("status", *numbers)}
+            row |= {"evaluate_on": arm.settings["dataset.evaluate_on"], "run": run.folder.path.name}
+            rows.append(row | ({"environment": run.environment} if run.environment else {}))
+    return pd.DataFrame(rows)
 
 
 def arm_numbers(results: Results) -> pd.DataFrame:
@@ -140,7 +138,7 @@ def tuning_table(results: Results) -> Table | None:
     for arm, change in changes.items():
         cells = ["diverged" if s is None else format(s, digits) for s in scores[arm.key]]
         rows.append([arm.name, *cells, _difference(change, digits)])
-    values = [spell(value) for value, _ in results.picks[0]["validation"]]
+    values = [spell(value, key) for value, _ in results.picks[0]["validation"]]
     caption = (
         f"{metric.heading('validation')} by {key}, on other seeds. Δ is in {results.held_out} "
         f"{metric.label}, with each arm at the value that it chose."

@@ -66,7 +66,7 @@ def _curves(results: Results, arm: ArmResults) -> dict[str, tuple[str, pd.DataFr
     """By tag: the chart's title, and the curve by step."""
 
     def by_step(curve: pd.DataFrame) -> pd.DataFrame:
-        return curve.set_axis(curve.index * arm.total_steps / arm.settings["epochs"])
+        return curve.set_axis(curve.index * arm.total_steps / arm.settings.get("epochs", 1))
 
     split = arm.settings["dataset.evaluate_on"]
     measures = {

@@ -23,6 +23,7 @@ from early_late.report.diagnosis import DiagnosisReport
 from early_late.report.figures import STYLE, Drawing
 from early_late.report.gradient_tables import gde_parts_table, gradient_table
 from early_late.report.heat_map import draw_heat_map
+from early_late.report.layers import draw_layers
 from early_late.report.page import render_answer, render_page
 from early_late.report.results import Results
 from early_late.report.tables import Table, arm_numbers, arm_table, as_csv, run_table, tuning_table
@@ -61,12 +62,13 @@ def write_report(results: Results, output: Path) -> Study:
     elif results.finished_arms:
         drawings[main] = draw_heat_map(results) or draw_comparison(results)
         drawings["The cutoff, beside the paper"] = paper.draw_cutoffs(results)
-    if results.verdict.get("arms") and not results.arms:
+    if results.verdict.get("arms") and all(run.is_trial for run in results.runs):
         rows = DiagnosisReport(results).trial_table()
     if results.is_about_gradients:
         drawings["GDE, beside the paper"] = paper.draw_gde(results)
         drawings[GDE_PARTS] = draw_gde_parts(results)
     drawings |= {"Training curves": draw_training(results), "Gradients": draw_gradients(results)}
+    drawings["GDE by layer"] = draw_layers(results)
     drawn = {heading: drawing for heading, drawing in drawings.items() if drawing}
 
     files = {}

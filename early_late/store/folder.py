@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -28,7 +29,7 @@ FINAL = ("finished", "diverged")  # never trained again
 # Those that do the arithmetic, whose versions a summary records and a report compares.
 PACKAGES = ("early-late", "torch", "torchvision", "timm", "numpy")
 RUN_FILES = ["config.yaml", "summary.json", "checkpoint.pt", "sweep.json", "train.log"]
-RUN_FILES += ["epochs.csv", "gradients.csv", "split.npz", "events.out.tfevents.*"]
+RUN_FILES += ["epochs.csv", "gradients.csv", "layers.csv", "split.npz", "events.out.tfevents.*"]
 GRADIENT_COLUMNS = [
     *("step", "dropout_rate", "gde", "gdv", "gradient_norm", "distance", "gde_masks_off"),
     *NEW_GRADIENT_COLUMNS,
@@ -43,6 +44,8 @@ def metric_columns(metrics: list[Metric]) -> list[str]:
 def columns_of(file: str, metrics: list[Metric]) -> list[str]:
     if file == "gradients.csv":
         return GRADIENT_COLUMNS
+    if file == "layers.csv":
+        return ["step", "layer", "gde", "gdv", "share"]
     return ["epoch", "dropout_rate", "lr", *metric_columns(metrics)]
 
 
@@ -93,6 +96,11 @@ class RunFolder:
     @property
     def split(self) -> Path:
         return self.path / "split.npz"
+
+    @property
+    def scores(self) -> Path:
+        """Of a trial of the user's own loop, which has no checkpoint."""
+        return self.path / "scores.npy"
 
     def description(self) -> dict[str, Any]:
         """The `identity`, the model's `label` and the `metrics`. Empty if no run lives here."""
@@ -154,7 +162,7 @@ class RunFolder:
     def write_rows(self, name: str, rows: list[Row], metrics: list[Metric]) -> None:
         # The csv module, because importing pandas would cost every worker a third of a second.
         text = io.StringIO()
-        writer = csv.DictWriter(text, columns_of(name, metrics), lineterminator="\n")
+        writer = csv.DictWriter(text, columns_of(name, metrics), math.nan, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
         write_text(self.path / name, text.getvalue())

@@ -10,7 +10,15 @@ from early_late.base.files import make_folder, replacing
 from early_late.store.identity import folder_name
 
 TENSORBOARD = "tensorboard"  # the folder, in a report's
-FIGURES = ("curves", "gradients", "gde_parts", "paper_cutoff", "paper_gde")  # beside the main one
+EARLIER_REPORTS = "earlier_reports"  # of an own loop, from before it was edited
+FIGURES = (
+    "layers",
+    "curves",
+    "gradients",
+    "gde_parts",
+    "paper_cutoff",
+    "paper_gde",
+)  # beside the main one
 
 
 @dataclass(frozen=True)

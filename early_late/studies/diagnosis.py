@@ -31,11 +31,14 @@ class Findings:
     lr_at_edge: bool = False  # the search ended before it had passed the best one
     standard_on_validation: Difference | None = None  # against the baseline
     regime: str | None = None
+    schedules: list[str] = field(default_factory=list)  # those that the search has tried
     # The settings that met the baseline on the test split, the search's winner first. A gain is
     # None where the setting diverged.
     gains: dict[Setting, Difference | None] = field(default_factory=dict)
     baseline_diverged: bool = False  # on any seed of either split
-    over_standard: Difference | None = None  # late against standard dropout, on the test split
+    over_standard: Difference | None = (
+        None  # the schedule against standard dropout, on the test split
+    )
     capped: bool = False  # whether max_runs cut a step short
     no_verdict: str | None = None  # the reason, and on a second line what to change
 
@@ -48,10 +51,14 @@ class Diagnosis:
         rate: float,
         seed: int,
         trivial: tuple[str, float] | None = None,
+        own_schedule: str | None = None,
     ) -> None:
-        """`trivial` is the name and validation score of a predictor that ignores the inputs."""
+        """`trivial` is the name and validation score of a predictor that ignores the inputs.
+
+        `own_schedule` is the user's, which is then tried in the place of early and late.
+        """
         self.trials, self.options, self.rate, self.seed = trials, options, rate, seed
-        self.trivial = trivial
+        self.trivial, self.own_schedule = trivial, own_schedule
         self.max_runs = options.max_runs or math.inf
         self.first_lr_factors = sorted({1.0, *options.lr_factors})
         self.findings = Findings()
@@ -132,7 +139,7 @@ class Diagnosis:
                 if self.trivial:
                     no_verdict.check_learned(self.trials, pair, self.trivial)
                 no_verdict.check_seeds_differ(self.trials, baseline)
-            gain = no_verdict.measured(gain, "validation")
+            gain = no_verdict.measured(gain, self.trials.metric, "validation")
             if gain.p < EARLY_STOP_P:
                 break
             more = self._seeds_afforded(pair, min(count * 3 // 2, most), REGIME_SHARE)
@@ -151,6 +158,7 @@ class Diagnosis:
         """The best dropout setting and, if the model overfits, its rival: late or standard."""
         title, candidates = "Trying cutoffs and rates", self._candidates(SCHEDULES_FOR[regime])
         first = candidates[0]
+        self.findings.schedules = list(dict.fromkeys(setting.schedule for setting in candidates))
         while not self._affords(candidates, 1, SEARCH_SHARE):
             candidates.pop()
             if not candidates:
@@ -205,10 +213,10 @@ class Diagnosis:
             diverged = trials.has_diverged(setting, "test")
             findings.gains[setting] = None if diverged else trials.gain(setting, baseline, "test")
         if not trials.has_diverged(winner, "test"):
-            no_verdict.measured(findings.gains[winner], "test")
+            no_verdict.measured(findings.gains[winner], trials.metric, "test")
         if rival:
-            late = winner if winner.schedule == "late" else rival
-            findings.over_standard = trials.gain(late, self._standard(), "test")
+            scheduled = rival if winner.schedule == "standard" else winner
+            findings.over_standard = trials.gain(scheduled, self._standard(), "test")
 
     def _other_lr(self, rival: Setting | None) -> Setting | None:
         """The user's own, to show what tuning gave. If that won, and runs are free, the runner-up.
@@ -227,6 +235,7 @@ class Diagnosis:
 
     def _candidates(self, schedules: list[str]) -> list[Setting]:
         """Those nearest to the paper's setting come first, in case max_runs allows only some."""
+        schedules = [self.own_schedule] if self.own_schedule else schedules
         rates = {min(float(f"{self.rate * f:.3g}"), MAX_RATE) for f in self.options.rate_factors}
         return [
             replace(self.findings.baseline, schedule=name, rate=rate, cutoff_share=share)

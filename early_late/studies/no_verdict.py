@@ -7,6 +7,7 @@ import numpy as np
 from early_late.base.errors import UserError
 from early_late.studies.statistics import Difference
 from early_late.studies.trials import Setting, Trials
+from early_late.tasks.metric import Metric
 
 # With fewer, a t interval over examples that are each right or wrong does not hold.
 MIN_EXAMPLES = 30
@@ -75,7 +76,7 @@ def check_seeds_differ(trials: Trials, baseline: Setting) -> None:
         )
 
 
-def measured(gain: Difference | None, split: str) -> Difference:
+def measured(gain: Difference | None, metric: Metric, split: str) -> Difference:
     """The gain of dropout, if there is one to judge."""
     if gain is None:
         raise NoVerdict(
@@ -83,10 +84,12 @@ def measured(gain: Difference | None, split: str) -> Difference:
             "Lower the learning rate or the drop rate.",
         )
     if gain.margin == 0:
-        what = "changes no score" if gain.mean == 0 else "changes every seed's score alike"
+        what = f"leaves every seed's {metric.label} as it is"
+        if gain.mean:
+            what = f"changes every seed's {metric.label} alike"
         raise NoVerdict(
             f"dropout {what} on the {split} split, which leaves no way to judge the noise.",
-            "Check that training uses the schedule and the seed, or compare on a finer score, "
-            "such as the loss.",
+            "Compare on a finer score, such as the loss (task.metric=loss). If this is one, check "
+            "that training uses the schedule and the seed.",
         )
     return gain

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from early_late.base.errors import UserError, first_line
 from early_late.config.schema import SHARE_KEYS, overruling
 from early_late.config.study_keys import StudyConfig
-from early_late.store.identity import digest, without
-from early_late.studies.arms import Arm, Recipe, Settings
+from early_late.store.identity import digest
+from early_late.studies.recipe import Arm, Recipe, Settings
 
 MAX_VALUES = 200
 
@@ -151,7 +151,8 @@ def _settings(recipe: Recipe, study: StudyConfig, schedules: list[str]) -> list[
         points = [point | second for point in points for second in seconds]
     for point in points:
         if study.scale_lr and isinstance(point.get("batch_size"), int):
-            lr = recipe.base.peak_lr * point["batch_size"] / recipe.base.batch_size
+            base = recipe.identity
+            lr = base["optimizer.lr"] * point["batch_size"] / base["batch_size"]
             point["optimizer.lr"] = float(f"{lr:.6g}")
     # A key that changes the baseline too needs a reference at each of its values.
     reference_points: list[Settings] = []
@@ -201,6 +202,8 @@ def _distinct(arms: list[Arm]) -> list[Arm]:
     """In a short run, several cutoffs fall on the same step."""
     distinct: dict[str, Arm] = {}
     for arm in arms:
-        others = without(arm.run.identity, "schedule.cutoff_epoch")
-        distinct.setdefault(digest([others, arm.run.cutoff_step]), arm)
+        identity = dict(arm.run.identity)
+        if "schedule.cutoff_epoch" in identity:
+            identity["schedule.cutoff_epoch"] = arm.run.cutoff_step
+        distinct.setdefault(digest(identity), arm)
     return list(distinct.values())

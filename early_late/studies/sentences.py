@@ -29,12 +29,15 @@ class Wording:
         """The answer comes first, then what it rests on."""
         baseline = "a tuned learning rate" if self.tunes_lr else "no dropout"
         if best.schedule == "none":
-            # Unless the model underfits, more schedules were tried than early.
-            tried = f"early {self._kind}" if findings.regime == "underfitting" else self._kind
+            # Unless the model underfits, more schedules were tried than one.
+            is_one = findings.regime == "underfitting"
+            tried = f"{findings.schedules[0]} {self._kind}" if is_one else self._kind
             answer = f"{tried} gives no measurable gain over {baseline}."
         elif _is_tie(findings.over_standard):
             answer = f"{self._kind} gives a measurable gain over {baseline}; "
-            answer += "late and standard are tied, as far as these runs can tell."
+            answer += (
+                f"{findings.schedules[0]} and standard are tied, as far as these runs can tell."
+            )
         else:
             answer = f"{best.schedule} {self._kind} gives a measurable gain over {baseline}."
         advice = f"Train with {self._dropout(best)}, at {self._learning_rate(best)}."
@@ -63,7 +66,7 @@ class Wording:
             return "no dropout"
         details = f"rate {setting.rate:g}"
         if setting.cutoff_share:
-            when = "for" if setting.schedule == "early" else "after"
+            when = {"early": "for", "late": "after"}.get(setting.schedule, "with its cutoff after")
             details += f", {when} the first {_percent(setting.cutoff_share)} of the steps"
         return f"{setting.schedule} {self._kind} ({details})"
 
@@ -96,10 +99,12 @@ class Wording:
         ]
         if gain.is_gain and best.schedule == "none":
             text.append("But another learning rate did as well without it.")
-        if late := findings.over_standard:
-            if not _is_tie(late):
-                text.append(f"Late is {'better' if late.is_gain else 'worse'} than standard.")
-            text.append(f"Against standard {self._kind}, late {self._changes(late)}.")
+        if lead := findings.over_standard:
+            name = findings.schedules[0]
+            if not _is_tie(lead):
+                verb = "is better" if lead.is_gain else "is worse"
+                text.append(f"{name.capitalize()} {verb} than standard.")
+            text.append(f"Against standard {self._kind}, {name} {self._changes(lead)}.")
         size = f"{gain.detectable:{digits_for(gain, self.metric)}}{_unit(self.metric)}"
         text.append(f"A true gain of {size} would pass this test about four times in five.")
         return " ".join(text)

@@ -50,6 +50,10 @@ class Verdict:
     text: list[str]
     baseline: str  # the name of the tuned baseline among the arms
     arms: list[ArmScores]
+    html = ""  # for a notebook: the text, the table and the figure
+
+    def _repr_html_(self) -> str | None:
+        return self.html or None
 
     @property
     def setting(self) -> Setting:

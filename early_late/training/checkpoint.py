@@ -21,20 +21,25 @@ from early_late.training.trainer import Trainer
 
 def save_checkpoint(trainer: Trainer) -> None:
     history, folder = trainer.history, trainer.run.folder
+    scores = {name: torch.from_numpy(values) for name, values in history.scores.items()}
     content = {
         "format_version": FORMAT_VERSION,
         "identity": folder.identity_hash(),
         "step": trainer.step,
         "epochs": history.epochs,
         "gradients": history.gradients,
-        "scores": None if history.scores is None else torch.from_numpy(history.scores),
+        "scores": scores.pop(trainer.run.metric.name, None),
+        "other_scores": scores,  # so that a study on another metric can reuse the run
         "preprocessing": trainer.loader.data.preprocessing,
         "sample": _sample(trainer) if history.status == "finished" else None,
         "seconds": history.seconds,
         "probe_seconds": history.probe_seconds,
     }
-    if trainer.run.keeps_weights or history.status not in FINAL:
+    keeps = trainer.run.keeps if history.status in FINAL else "all"
+    if keeps != "scores":
         content |= _weights(trainer)
+    if keeps == "all":
+        content |= _optimizer_state(trainer)
     if trainer.probe.gradient_before is not None:  # for gde.cosine, from the step before
         content["gradient_before"] = trainer.probe.gradient_before
     buffer = io.BytesIO()  # torch's own writer hides a full disk behind an assertion
@@ -46,11 +51,12 @@ def save_checkpoint(trainer: Trainer) -> None:
 def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     history = trainer.history
     trainer.step = checkpoint["step"]
-    if trainer.run.keeps_weights or "model" in checkpoint:
+    if trainer.run.keeps != "scores" or "model" in checkpoint:
         restore_model(trainer.model, checkpoint)
         if trainer.ema:
             with trainer.ema.swapped_in():
                 trainer.model.load_state_dict(checkpoint["model_ema"])
+    if "optimizer" in checkpoint:
         state, names = checkpoint["optimizer"], _parameter_names(trainer)
         groups = checkpoint["optimizer_groups"] or trainer.optimizer.state_dict()["param_groups"]
         by_index = {index: state[name] for index, name in enumerate(names) if state.get(name)}
@@ -58,7 +64,9 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     trainer.probe.gradient_before = checkpoint.get("gradient_before")
     history.epochs, history.gradients = checkpoint["epochs"], checkpoint["gradients"]
     history.seconds, history.probe_seconds = checkpoint["seconds"], checkpoint["probe_seconds"]
-    history.scores = None if checkpoint["scores"] is None else checkpoint["scores"].numpy()
+    if checkpoint["scores"] is not None:
+        scores = checkpoint["other_scores"] | {trainer.run.metric.name: checkpoint["scores"]}
+        history.scores = {name: values.numpy() for name, values in scores.items()}
     if history.epochs:  # a kill may have come between the last checkpoint and its summary
         history.update_status()
 
@@ -73,17 +81,19 @@ def restore_model(model: nn.Module, checkpoint: dict[str, Any]) -> None:
 
 
 def _weights(trainer: Trainer) -> dict[str, Any]:
-    """The state of the model, its EMA and the optimizer."""
-    model, names = trainer.model, _parameter_names(trainer)
-    optimizer = trainer.optimizer.state_dict()
-    content = {key: copied(tensors) for key, tensors in state_of(model).items()} | {
+    content = {key: copied(tensors) for key, tensors in state_of(trainer.model).items()}
+    if trainer.ema:
+        with trainer.ema.swapped_in():
+            content["model_ema"] = copied(trainer.model.state_dict())
+    return content
+
+
+def _optimizer_state(trainer: Trainer) -> dict[str, Any]:
+    names, optimizer = _parameter_names(trainer), trainer.optimizer.state_dict()
+    return {
         "optimizer": {names[index]: copied(slots) for index, slots in optimizer["state"].items()},
         "optimizer_groups": optimizer["param_groups"],
     }
-    if trainer.ema:
-        with trainer.ema.swapped_in():
-            content["model_ema"] = copied(model.state_dict())
-    return content
 
 
 def _sample(trainer: Trainer) -> tuple[Inputs, torch.Tensor]:

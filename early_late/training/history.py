@@ -19,7 +19,7 @@ class History:
     status: str = "running"  # or finished, or diverged
     epochs: list[Row] = field(default_factory=list)  # the rows of epochs.csv
     gradients: list[Row] = field(default_factory=list)  # and of gradients.csv
-    scores: np.ndarray | None = None  # of the latest evaluation: task.metric, by held-out example
+    scores: Scores = field(default_factory=dict)  # of the latest evaluation's held-out examples
     seconds: float = 0.0
     probe_seconds: float = 0.0
 
@@ -46,7 +46,7 @@ class History:
             **metrics_of(run, evaluation),
         }
         self.epochs.append(row)
-        self.scores = evaluation["test"][run.metric.name]
+        self.scores = {metric.name: evaluation["test"][metric.name] for metric in run.metrics}
         self.update_status()
 
     def update_status(self) -> None:

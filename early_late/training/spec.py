@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -43,7 +43,8 @@ class RunSpec:
     # Set by the command.
     folder: RunFolder = field(default_factory=lambda: RunFolder(Path()))
     overrides: list[str] = field(default_factory=list)  # that made the config, for callbacks
-    keeps_weights: bool = True  # once it has ended; a run that only serves a search does not
+    # Once it has ended, a study's run needs no optimizer state, and one in a search no weights.
+    keeps: Literal["all", "weights", "scores"] = "all"
 
     @cached_property
     def identity(self) -> Identity:

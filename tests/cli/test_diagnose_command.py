@@ -78,7 +78,7 @@ def test_what_it_prints_fits_80_columns_and_the_command_can_be_copied(run, refus
 
 def test_a_run_without_weights_survives_a_kill_before_its_summary():
     run = prepared(*PENGUINS)
-    run.keeps_weights = False
+    run.keeps = "scores"
     [folder] = train_in("runs", [run])
     finished = summary(folder)
     (folder / "summary.json").unlink()

@@ -4,6 +4,7 @@ import json
 import pickle
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,13 +14,13 @@ import torch
 from torch import nn
 
 from early_late import Trial, diagnose
-from early_late.report import write
+from early_late.cli import from_python
 
 
 @pytest.fixture
 def no_report(monkeypatch):
     """Saves the time that a figure takes."""
-    monkeypatch.setattr(write, "write_report", lambda verdict, output: None)
+    monkeypatch.setattr(from_python, "write_report", lambda *_: SimpleNamespace(html=""))
 
 
 def made_up(trial, examples=40):
@@ -41,7 +42,8 @@ def test_a_verdict_and_its_report(run, capsys):
     verdict = diagnose(made_up, higher_is_better=True, output_dir="out")
     assert (verdict.regime, verdict.schedule, verdict.lr_factor) == ("underfitting", "early", 3)
     assert verdict.measurable_gain and verdict.covers_examples
-    assert f"{verdict.runs}. " in capsys.readouterr().out
+    assert capsys.readouterr().out.count("-seed") == verdict.runs
+    assert verdict.text[0] in verdict._repr_html_() and "<img" in verdict._repr_html_()
     assert json.loads(Path("out/verdict.json").read_text())["text"] == verdict.text
     table = pd.read_csv("out/results.csv")
     means = table.query("evaluate_on == 'test' and lr_factor == 3").groupby("schedule")["score"]
@@ -93,12 +95,13 @@ def test_after_an_edit_no_score_is_reused_and_none_is_lost(is_edited):
     options = {"higher_is_better": True, "max_runs": 12, "output_dir": "out"}
     Path("bonus.txt").write_text("0")
     diagnose(train, **options)
-    files = [*Path("out/trials/version1").iterdir(), Path("out/report.html")]
+    files = [*Path("out").glob("*/*/scores.npy"), Path("out/report.html")]
     before = [file.read_bytes() for file in files]
+    assert len(files) > 10
     Path("bonus.txt").write_text("0.5")
     assert diagnose(train, **options) == diagnose(train, **options | {"output_dir": "new"})
-    files[-1] = Path("out/earlier_reports/1/report.html")
-    assert [file.read_bytes() for file in files] == before
+    moved = [Path("out/earlier_reports/1", file.relative_to("out")) for file in files]
+    assert [file.read_bytes() for file in moved] == before
 
 
 @pytest.mark.usefixtures("no_report")
@@ -154,6 +157,7 @@ def test_a_trial_that_diverges_is_survived(fate):
         (lambda trial: int("bug"), {}, "invalid literal"),
         (lambda trial: trial.scheduler(nn.Linear(2, 2), 9), {}, "nothing to schedule"),
         (lambda trial: print(trial) or np.ones(40), {}, "never read trial.split"),
+        (lambda trial: np.ones(40) * len(trial.split), {}, "never read trial.lr_factor"),
         (partial(stepping, steps=4), {}, "ended at step 4 of total_steps=40"),
         (partial(stepping, steps=160), {}, "ended at step 160 of total_steps=40"),
         (made_up, {"rate": 0}, "above 0"),

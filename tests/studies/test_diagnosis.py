@@ -183,7 +183,7 @@ def test_a_setting_that_diverges_is_never_recommended():
         (lambda request: None, {}, "diverged at every learning rate"),
         (lambda r: None if r.setting.rate else 80, {}, "too many runs"),
         (lambda request: 80, {"noise": 0}, "every seed scores exactly 80.00%"),
-        (lambda request: request.seed, {"noise": 0}, "dropout changes no score"),
+        (lambda request: request.seed, {"noise": 0}, "leaves every seed's accuracy as it is"),
         (scoring(), {"trivial": ("majority class", 81)}, "learned nothing"),
     ],
 )

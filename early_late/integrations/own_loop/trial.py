@@ -1,50 +1,36 @@
-"""What the user's training function is given, and what it was seen to do with that."""
+"""What the user's function or script is given, and what it reports back."""
 
+import json
+import os
+import sys
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from early_late.base.errors import UserError
 from early_late.dropout.scheduler import DropoutScheduler, NamedSchedule, as_patterns
 from early_late.dropout.sites import select_sites
-from early_late.studies import no_verdict
+from early_late.gradients.statistics import GradientStats
+from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE
 
 SHORTEST_CUTOFF = 2  # steps: with fewer, early dropout would drop nothing
-STEPS_MARGIN = 0.2  # how far from total_steps training may end, as a share of them
 
 
 @dataclass
-class Use:
-    """How the function has used its trial."""
+class Record:
+    """What the user's code has done with its trial."""
 
-    read_split: bool = False
+    read: set[str] = field(default_factory=set)  # the trial's attributes
+    total_steps: int = 0
     # By their total_steps. A callback may make several, as in Lightning's learning-rate finder.
     schedulers: dict[int, DropoutScheduler] = field(default_factory=dict)
-
-    def check(self) -> None:
-        if not self.read_split:
-            raise UserError(
-                "train never read trial.split, so settings would be chosen and confirmed on the "
-                "same data.\nScore validation or test examples, as trial.split says."
-            )
-        for total, scheduler in self.schedulers.items():
-            if abs(scheduler.steps_done - total) > max(1, STEPS_MARGIN * total):
-                raise UserError(
-                    f"The scheduler ended at step {scheduler.steps_done:,} of total_steps={total:,}"
-                    ", so its cutoff was misplaced.\nCall step() after every update, and give the "
-                    "number of updates as total_steps."
-                )
-            if scheduler.watch.reaches_only_the_head:
-                no_verdict.head_only()
-
-    def stays_on(self) -> list[str]:
-        return [name for scheduler in self.schedulers.values() for name in scheduler.watch.stays_on]
-
-    def close(self) -> None:
-        for scheduler in self.schedulers.values():
-            scheduler.close()
+    gradients: dict[int, GradientStats] = field(default_factory=dict)  # by step
+    report: dict[str, Any] = field(default_factory=dict)
+    report_file: Path | None = None  # where a script leaves that
+    is_in_study: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,17 +46,18 @@ class Trial:
     kind: str = "dropout"
 
     @property
-    def use(self) -> Use:
+    def record(self) -> Record:
         """No field, so that asdict(trial) holds plain values."""
-        return object.__getattribute__(self, "__dict__").setdefault("use", Use())
+        return object.__getattribute__(self, "__dict__").setdefault("record", Record())
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("split", "__dict__", "__reduce_ex__"):  # the last two hand all fields on
-            self.use.read_split = True
+        """Note what is read, since a study of a setting that is ignored would show nothing."""
+        if name != "record":
+            self.record.read.add(name)
         return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
-        """Printing a trial does not count as reading its split."""
+        """Printing a trial does not count as reading it."""
         values = (f"{f.name}={object.__getattribute__(self, f.name)!r}" for f in fields(self))
         return f"Trial({', '.join(values)})"
 
@@ -82,24 +69,88 @@ class Trial:
         self, model: nn.Module, total_steps: int, **options: Any
     ) -> dict[str, Any]:
         """The same as keyword arguments, for a Lightning or Transformers `DropoutCallback`."""
+        if not self.record.is_in_study:
+            return {"schedule": "none", "exclude": "*", "on_created": DropoutScheduler.close}
         if total_steps <= SHORTEST_CUTOFF:
             raise ValueError(f"total_steps={total_steps} is too few for a schedule. Train longer.")
         if self.kind in ("dropout", "stochastic_depth"):  # so that the very first trial fails
             include, exclude = (as_patterns(options.get(key, ())) for key in ("include", "exclude"))
             select_sites(model, self.kind, include, exclude)
+        self.record.total_steps = int(total_steps)
         return options | {
             "schedule": self.schedule,
             "rate": self.rate,
             "cutoff_step": self._cutoff_step(total_steps) if self.cutoff_share else None,
             "kind": self.kind,
             "total_steps": total_steps,
-            "on_created": partial(self.use.schedulers.__setitem__, total_steps),
+            "on_created": partial(self.record.schedulers.__setitem__, int(total_steps)),
         }
 
     def rate_at(self, step: int, total_steps: int) -> float:
         """The drop rate of the update numbered `step`, from 0, for a model outside PyTorch."""
-        cutoff = self._cutoff_step(total_steps)
+        cutoff, self.record.total_steps = self._cutoff_step(total_steps), int(total_steps)
         return NamedSchedule(self.schedule, self.rate, cutoff, total_steps).at(step)
+
+    def log_gradients(self, step: int, stats: GradientStats) -> None:
+        """Keep what `measure_gradients` gave after `step` updates, for the report's figures."""
+        self.record.gradients[int(step)] = stats
+
+    def report(self, scores: Any, *, higher_is_better: bool) -> None:
+        """End a script's trial: a score for each example, (scores, groups), or one number."""
+        record, groups = self.record, None
+        if isinstance(scores, tuple) and len(scores) == 2:
+            scores, groups = scores
+        watches = [scheduler.watch for scheduler in record.schedulers.values()]
+        measured = sorted(record.gradients.items())
+        record.report = {
+            "scores": _as_scores(scores).tolist(),
+            "groups": None if groups is None else _as_array(groups).tolist(),
+            "higher_is_better": bool(higher_is_better),
+            "read": sorted(record.read),
+            "total_steps": record.total_steps,
+            "steps_done": [(total, s.steps_done) for total, s in record.schedulers.items()],
+            "stays_on": [name for watch in watches for name in watch.stays_on],
+            "drops_only_in_head": any(watch.reaches_only_the_head for watch in watches),
+            "gradients": [{"step": step, **stats.row()} for step, stats in measured],
+            "layers": [
+                {"step": step, "layer": name, "gde": own.gde, "gdv": own.gdv, "share": own.share}
+                for step, stats in measured
+                for name, own in stats.layers.items()
+            ],
+        }
+        is_first_rank = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+        if record.report_file and is_first_rank:
+            record.report_file.write_text(json.dumps(record.report))
 
     def _cutoff_step(self, total_steps: int) -> int:
         return min(max(round(self.cutoff_share * total_steps), SHORTEST_CUTOFF), total_steps - 1)
+
+
+@cache
+def current_trial() -> Trial:
+    """The trial of a script that `early-late sweep -- ...` or `diagnose -- ...` has started."""
+    if ENVIRONMENT_VARIABLE in os.environ:
+        given = json.loads(os.environ[ENVIRONMENT_VARIABLE])
+        trial = Trial(**given["trial"])
+        trial.record.report_file = Path(given["report_file"])
+        return trial
+    print("early-late: no study, so seed 0, validation data and your own rates.", file=sys.stderr)
+    trial = Trial(0, "validation", lr_factor=1.0, schedule="none", rate=0.0, cutoff_share=0.0)
+    trial.record.is_in_study = False
+    return trial
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):  # a tensor, on any device and in any precision
+        values = values.detach().cpu().tolist()
+    return np.asarray(values)
+
+
+def _as_scores(result: Any) -> np.ndarray:
+    wanted = "A trial needs a number, or one for each held-out example."
+    scores = np.atleast_1d(np.squeeze(_as_array(result)))
+    if scores.dtype.kind not in "biuf":
+        raise ValueError(f"Training returned a {type(result).__name__}. {wanted}")
+    if scores.ndim > 1 or not scores.size:
+        raise ValueError(f"Training returned scores of shape {scores.shape}. {wanted}")
+    return scores.astype(float)

@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from early_late.base.files import read_json
-from early_late.store.identity import OUR_SOURCE, Identity
+from early_late.store.identity import OUR_SOURCE, Identity, digest
 
 FIRST_RELEASE = "0.1.0"
+EARLIER_SCORES = "trials"  # the folder in which format 2 kept the scores of an own loop
 FORMAT_1_METRICS = [
     {"name": "loss", "label": "loss", "higher_is_better": False},
     {
@@ -45,6 +45,8 @@ def upgrade_config(content: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_identity(stored: Identity, summary: dict[str, Any], today: Identity) -> Identity:
     """What format 1 did not record is taken from `today`, a command that may carry the run on."""
+    if "epochs" not in stored:  # the user's own loop, which only format 3 knows
+        return stored
     stored = stored | {key: value for key, value in LATER_KEYS.items() if key not in stored}
     if OUR_SOURCE in stored:
         return stored
@@ -69,6 +71,7 @@ def upgrade_identity(stored: Identity, summary: dict[str, Any], today: Identity)
 
 def fill_in_precision(identities: list[Identity]) -> None:
     """A run of format 1 whose precision is unknown takes that of the others in its report."""
+    identities = [identity for identity in identities if "precision" in identity]
     known = {identity["precision"] for identity in identities} - {"auto"}
     if len(known) == 1:
         for identity in identities:
@@ -112,12 +115,19 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         for slots in content["optimizer"].values():
             if "momentum" in slots:
                 slots["momentum_buffer"] = slots.pop("momentum")
-    return content
+    return {"other_scores": {}} | content
 
 
-def trials_without_list(folder: Path) -> dict[str, Any]:
-    """The trials.json that a folder of an own loop's scores lacked, as far as the verdict tells."""
-    verdict = folder.parents[1] / "verdict.json"
-    arms = read_json(verdict)["arms"] if verdict.exists() else []
-    trials = [(arm["setting"], int(seed), arm["split"]) for arm in arms for seed in arm["scores"]]
-    return {"format_version": 2, "trials": trials, "stays_on": []}
+def earlier_report(study: Path, trial: dict[str, Any]) -> dict[str, Any] | None:
+    """Format 2 kept only the scores of an own loop's trial, under a hash of the function."""
+    import numpy as np
+
+    setting = {key: trial[key] for key in ("schedule", "rate", "cutoff_share", "lr_factor")}
+    name = f"{trial['split']}-{trial['schedule']}-seed{trial['seed']}"
+    versions = sorted(study.glob(f"{EARLIER_SCORES}/*/"), key=lambda path: path.stat().st_mtime)
+    files = [latest / f"{name}-{digest([setting, trial['kind']])}.npy" for latest in versions[-1:]]
+    if not (files and files[0].exists()):
+        return None
+    unknown = dict.fromkeys(("steps_done", "stays_on", "gradients", "layers"), ())
+    report = {"scores": np.load(files[0]), "groups": None, "read": list(trial), "total_steps": 0}
+    return report | unknown | {"drops_only_in_head": False}
