@@ -24,7 +24,8 @@ class DropoutScheduler:
 
     Args:
         model: any module, also inside DDP or torch.compile. Its structure stays as it is.
-        schedule: none, standard, early, late, increasing or decreasing.
+        schedule: none, standard, early, late, increasing or decreasing. Or a function that is
+            given the step and returns its rate, in place of `rate`, `cutoff_step` and `shape`.
         rate: the peak probability of dropping.
         cutoff_step: the number of updates after which early ends and late begins.
         shape: how early falls to zero: linear, constant or cosine.
@@ -38,7 +39,7 @@ class DropoutScheduler:
     def __init__(
         self,
         model: nn.Module,
-        schedule: str = "early",
+        schedule: str | Callable[[int], float] = "early",
         rate: float = 0.1,
         cutoff_step: int | None = None,
         *,
@@ -49,7 +50,11 @@ class DropoutScheduler:
         exclude: str | Sequence[str] = (),
         on_created: Callable[["DropoutScheduler"], None] | None = None,
     ) -> None:
-        self._schedule = NamedSchedule(schedule, rate, cutoff_step, total_steps, shape)
+        self._schedule: NamedSchedule | OwnSchedule
+        if callable(schedule):
+            self._schedule = OwnSchedule(schedule, total_steps)
+        else:
+            self._schedule = NamedSchedule(schedule, rate, cutoff_step, total_steps, shape)
         include, exclude = as_patterns(include), as_patterns(exclude)
         try:
             self._sites = select_sites(model, kind, include, exclude)
@@ -66,11 +71,6 @@ class DropoutScheduler:
             on_created(self)
 
     @property
-    def rate(self) -> float:
-        """The rate of the next update."""
-        return self._schedule.at(self.steps_done)
-
-    @property
     def layers(self) -> list[str]:
         """The names of the scheduled layers."""
         return [site.name for site in self._sites]
@@ -80,13 +80,13 @@ class DropoutScheduler:
 
     def set_step(self, step: int) -> None:
         """Go to the point where `step` updates are done."""
+        self.rate = self._schedule.at(step)  # of the next update
         is_new, self.steps_done = step != self.steps_done, step
-        rate = self.rate
         for site in self._sites:
-            site.set_rate(rate)
+            site.set_rate(self.rate)
         is_last = step == self._schedule.total_steps
-        if is_new or rate != self.watch.rate:
-            self.watch.next_update(None if is_last else rate)
+        if is_new or self.rate != self.watch.rate:
+            self.watch.next_update(None if is_last else self.rate)
         if is_last:
             self.pause()
 
@@ -103,15 +103,32 @@ class DropoutScheduler:
         self.watch.close()
 
     def state_dict(self) -> dict[str, Any]:
+        if isinstance(self._schedule, OwnSchedule):
+            return {"step": self.steps_done}  # a function cannot always be pickled
         return {"step": self.steps_done, "schedule": asdict(self._schedule)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._schedule = NamedSchedule(**state["schedule"])
+        if state.keys() != self.state_dict().keys():
+            raise ValueError("This state is of another schedule. Give that one, or call set_step.")
+        if "schedule" in state:
+            self._schedule = NamedSchedule(**state["schedule"])
         self.set_step(state["step"])
 
 
 def as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns
+
+
+@dataclass
+class OwnSchedule:
+    function: Callable[[int], float]
+    total_steps: int | None
+
+    def at(self, step: int) -> float:
+        rate = self.function(step)
+        if rate is None or not 0 <= rate < 1:
+            raise ValueError(f"The schedule gave {rate} at step {step}. Give a rate in [0, 1).")
+        return float(rate)
 
 
 @dataclass

@@ -26,7 +26,7 @@ class SchedulerCallback:
 
     def __init__(
         self,
-        schedule: str = "early",
+        schedule: str | Callable[[int], float] = "early",
         rate: float = 0.1,
         *,
         cutoff_step: int | None = None,

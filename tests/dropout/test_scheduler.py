@@ -1,5 +1,6 @@
 """DropoutScheduler on other people's models, judged by what the models do."""
 
+import pickle
 import subprocess
 import sys
 
@@ -148,6 +149,35 @@ def test_state_dict_restores_the_live_rate():
     second = DropoutScheduler(model, "early", 0.4, 5)
     second.load_state_dict(first.state_dict())
     assert second.rate == model[0].p == pytest.approx(0.3)
+
+
+def test_a_function_of_the_step_gives_the_rate():
+    model, rates = small_model(), torch.tensor([0.25, 0, 0.75, 0.5, 0])
+    scheduler = DropoutScheduler(model, schedule=lambda step: rates[step])
+    for rate in rates[:-1].tolist():
+        assert scheduler.rate == model[0].p == rate
+        assert type(model[0].p) is float
+        dropped = model[0](torch.ones(10_000)) == 0
+        assert dropped.float().mean().item() == pytest.approx(rate, abs=0.03)
+        scheduler.step()
+
+
+def test_the_state_of_a_function_is_plain_and_fits_no_named_schedule():
+    first, second = (DropoutScheduler(small_model(), lambda step: step / 10) for _ in range(2))
+    first.set_step(3)
+    second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
+    assert (second.rate, second.state_dict()) == (0.3, {"step": 3})
+    named = DropoutScheduler(small_model(), "standard")
+    for scheduler, other in ((first, named), (named, first)):
+        with pytest.raises(ValueError, match="another schedule"):
+            scheduler.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("rate", [-0.1, 1, float("nan"), None])
+def test_a_function_must_give_a_rate_at_every_step(rate):
+    scheduler = DropoutScheduler(small_model(), lambda step: rate if step else 0.1)
+    with pytest.raises(ValueError, match=f"gave {rate} at step 1"):
+        scheduler.step()
 
 
 @pytest.mark.parametrize(

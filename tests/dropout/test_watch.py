@@ -340,3 +340,17 @@ def test_a_number_is_zero_after_the_last_step_for_a_model_that_ignores_eval_mode
     model.dropout = 0.5
     train(model, DropoutScheduler(model, "standard", total_steps=4), steps=4)
     assert torch.equal(*(model.eval()(torch.ones(3, 4)) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (Forgetful, "never used drop"),
+        (lambda: plain().eval(), "eval mode"),
+        (lambda: Drops(UNREACHABLE["dropout"]), "still calls dropout"),
+    ],
+)
+def test_a_function_as_the_schedule_is_checked_too(build, message):
+    model = build()
+    with pytest.raises(ValueError, match=message):
+        train(model, DropoutScheduler(model, lambda step: 0.5 if step < 2 else 0), steps=3)

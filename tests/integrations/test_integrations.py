@@ -198,3 +198,13 @@ def test_rates_are_zero_in_both_trainers_evaluations():
     callback = for_transformers.DropoutCallback("standard", 0.5)
     transformers.Trainer(model, arguments, None, data, data, callbacks=[callback]).train()
     assert model.seen == {(True, 0.5), (False, 0)}
+
+
+def test_both_callbacks_take_a_function_of_the_step():
+    module = Automatic()
+    fit(module, for_lightning.DropoutCallback(lambda step: step / 10), max_steps=3)
+    model, callback = Net(), for_transformers.DropoutCallback(lambda step: step / 10)
+    arguments = transformers.TrainingArguments("out", max_steps=3, report_to=[], use_cpu=True)
+    data = [{"x": torch.ones(3)}] * 5
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+    assert module.net.seen == model.seen == [0, 0.1, 0.2]
