@@ -127,7 +127,7 @@ class DropoutCheck:
             if self.sites and site.kind == self.kind and should_be_off(site.name):
                 raise ValueError(
                     f"The model made {site.name} as it ran, so no schedule reaches it.\n"
-                    f"Build it from the start, or leave it on with exclude=[{site.name}]."
+                    f"Build it from the start, or leave it on with exclude=[{site.name!r}]."
                 )
         for draw in recording.draws:
             is_explained = any(_explains(site, draw, recording) for site in left_on)
@@ -137,7 +137,7 @@ class DropoutCheck:
                 raise ValueError(
                     f"{type(draw.module).__name__} still calls {draw.function} when every rate is "
                     "zero, so no schedule reaches it.\nBuild it with a rate of 0, name the number "
-                    f"that holds its rate in include, or leave it on with exclude=[{draw.name}]."
+                    f"that holds its rate in include, or leave it on with exclude=[{draw.name!r}]."
                 )
             names.append(draw.name)
         return list(dict.fromkeys(names))

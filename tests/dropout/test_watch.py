@@ -256,7 +256,7 @@ def test_dropout_that_outlasts_the_schedule_is_refused(function, schedule, steps
     model = nn.Sequential(Drops(UNREACHABLE[function]))
     scheduler = DropoutScheduler(model, schedule, 0.1, 3)
     train(use(model), scheduler, steps - 1)
-    with pytest.raises(ValueError, match=rf"(?s)Drops still calls \w*{function}.*\[0.forward\]"):
+    with pytest.raises(ValueError, match=rf"(?s)Drops still calls \w*{function}.*\['0.forward'\]"):
         train(use(model), scheduler, 1)
 
 
