@@ -4,6 +4,7 @@ The trainer records trial passes for this, and DropoutScheduler the user's own u
 """
 
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from early_late.dropout.head import is_weight_layer
+from early_late.dropout.layers import Dropout
 from early_late.dropout.sites import Site, find_sites, is_chosen
 
 # The functions that drop, and those from which a hand-written mask is made. Gaussian noise is not.
@@ -32,6 +34,7 @@ class Draw:
     name: str  # as `exclude` takes it: the module's, then "forward"
     function: str
     layers_before: int  # the linear and convolution layers that had run
+    is_compiled: bool  # or would be, were it not recorded
 
 
 class Recording(TorchFunctionMode):
@@ -97,7 +100,9 @@ class Recording(TorchFunctionMode):
         if self._random_states(kwargs) != before:
             module = self.running[-1]
             name = f"{self.names[id(module)]}.forward".replace("_orig_mod.", "").lstrip(".")
-            self.draws.append(Draw(module, name, function, self.layers_before))
+            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+            is_compiled = "compile_wrapper" in callers  # what every form of torch.compile calls
+            self.draws.append(Draw(module, name, function, self.layers_before, is_compiled))
         return result
 
     def _random_states(self, kwargs: dict[str, Any]) -> list[bytes]:
@@ -156,6 +161,11 @@ class DropoutCheck:
         layers = len(recording.weight_layers)
         places = {draw.layers_before for draw in self._masks(recording)}
         return layers >= FEWEST_LAYERS and places == {layers - 1}
+
+    def recompiles(self, recording: Recording) -> bool:
+        """Whether compiled code holds a rate as a constant. Only our own layer uses a tensor."""
+        has_floats = not all(isinstance(site.owner, Dropout) for site in self.sites)
+        return has_floats and any(draw.is_compiled for draw in self._masks(recording))
 
     def _masks(self, recording: Recording) -> list[Draw]:
         """The draws that the scheduled rates may have caused."""

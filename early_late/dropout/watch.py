@@ -1,7 +1,8 @@
 """Watch the user's own training: one update at a rate of zero, and the first that drops."""
 
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,12 @@ from early_late.dropout.sites import SCRIPTED, Site
 WARN_AFTER, RAISE_AFTER = 10, 100
 STAYS_ON = "These still drop while the schedule says zero"
 MAX_NAMES = 6  # in that warning
+UNCOMPILED = (
+    "torch.compile would compile the model again for each new drop rate, so updates run uncompiled "
+    "unless the rate is {:g} or 0. To compile them all, use one rate, as with shape='constant'."
+)
 
-# Compiled code hides its calls, so it runs eagerly for as long as any scheduler records.
-_open_recordings: set[Recording] = set()
+_eager_users = 0
 _eager_stance = ExitStack()
 
 
@@ -31,39 +35,50 @@ class Watch:
         self.saw_off = self.saw_on = self.is_closed = False
         self.stays_on: list[str] = []
         self.reaches_only_the_head = False
+        self.compiled_rate: float | None = None  # in a compiled model, the first above zero
+        self.has_warned = False
+        self.uncompiled = ExitStack()
 
     def next_update(self, rate: float | None) -> None:
         """Judge the update that has ended, and record the next one if it can show anything new.
 
         `rate` is the next update's, or None after the last one.
         """
+        self.uncompiled.close()
         recording, self.recording = self.recording, None
         if recording:
             recording.close()
             self._judge(recording, last_chance=not rate)
-        if rate is None or self.is_closed:
+        if rate is None:
             return
         self.rate = rate
+        if self.compiled_rate and rate not in (0, self.compiled_rate):
+            if not self.has_warned:
+                warnings.warn(UNCOMPILED.format(self.compiled_rate), stacklevel=1)
+            self.has_warned = True
+            self.uncompiled.enter_context(_eagerly())
         if rate == 0:
             is_needed = not self.saw_off
         else:  # a validation pass may leave the model in eval mode at any time
             is_needed = not (self.saw_on and any(s.module.training for s in self.check.sites))
-        if is_needed:
+        if is_needed and not self.is_closed:
             self._record()
 
     def close(self) -> None:
+        self.uncompiled.close()
         if self.recording:
             self.recording.close()
         self.recording, self.is_closed = None, True
 
     def __getstate__(self) -> dict:
         """Hooks cannot be copied, so a copy begins to watch at its next update."""
-        return vars(self) | {"recording": None, "trained": set()}
+        return vars(self) | {"recording": None, "trained": set(), "uncompiled": ExitStack()}
 
     def _record(self) -> None:
         self.trained = set()
         self.recording = Recording(self.check.model)
-        _run_eagerly_during(self.recording)
+        warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
+        self.recording.cleanup.enter_context(_eagerly())  # compiled code hides its calls
         for parameter in self.check.model.parameters():
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
@@ -91,6 +106,8 @@ class Watch:
         elif self.check.has_dropped(recording):
             self.saw_on = True
             self.reaches_only_the_head = self.check.reaches_only_the_head(recording)
+            if self.check.recompiles(recording):
+                self.compiled_rate = self.compiled_rate or self.rate
         elif not self.saw_on:
             self.idle_updates += 1
             message = (
@@ -119,14 +136,16 @@ class Watch:
         return next(filter(None, (list(module.parameters()) for module in reversed(holders))))
 
 
-def _run_eagerly_during(recording: Recording) -> None:
-    def release() -> None:
-        _open_recordings.remove(recording)
-        if not _open_recordings:
-            _eager_stance.close()
-
-    if not _open_recordings:
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Turn torch.compile off. Several schedulers may enter and leave this in any order."""
+    global _eager_users
+    if not _eager_users:
         _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
-        warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
-    _open_recordings.add(recording)
-    recording.cleanup.callback(release)
+    _eager_users += 1
+    try:
+        yield
+    finally:
+        _eager_users -= 1
+        if not _eager_users:
+            _eager_stance.close()

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import timm
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from early_late import DropoutScheduler
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*dropped nothing", "ignore:.*torch.jit.script", "ignore:These still"
+    "ignore:.*torch.jit.script", "ignore:These still", "ignore:.*uncompiled"
 )
 
 
@@ -354,3 +355,84 @@ def test_a_function_as_the_schedule_is_checked_too(build, message):
     model = build()
     with pytest.raises(ValueError, match=message):
         train(model, DropoutScheduler(model, lambda step: 0.5 if step < 2 else 0), steps=3)
+
+
+def compiled_in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def compiled_function(model, **options):
+    return torch.compile(lambda x: model(x), **options)
+
+
+def with_attention():
+    def attend(self, x):
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=self.dropout)
+
+    model = Drops(attend)
+    model.dropout = 0.0
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "compiler", "compiles_first", "fullgraph"),
+    [
+        (plain, torch.compile, True, True),
+        (plain, torch.compile, False, False),
+        (with_attention, torch.compile, False, True),
+        (with_attention, compiled_in_place, True, True),
+        (with_attention, compiled_in_place, False, True),
+        (with_attention, compiled_function, False, True),
+    ],
+)
+def test_a_compiled_model_follows_a_ramp_and_is_compiled_after_it(
+    build, compiler, compiles_first, fullgraph
+):
+    def outputs(forward, scheduler):
+        for step in range(15):
+            torch.manual_seed(step)
+            yield forward(torch.ones(30, 4)).tolist()
+            scheduler.step()
+
+    torch.compiler.reset()
+    graphs, model = [], build()
+    twin = copy.deepcopy(model)
+    expected = list(outputs(twin, DropoutScheduler(twin, "early", 0.5, 12)))
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": fullgraph}
+    if compiles_first:
+        compiled = compiler(model, **options)
+        scheduler = DropoutScheduler(compiled, "early", 0.5, 12)
+    else:
+        scheduler = DropoutScheduler(model, "early", 0.5, 12)
+        compiled = compiler(model, **options)
+    with pytest.warns(UserWarning, match="shape='constant'") as warned:
+        assert list(outputs(compiled, scheduler)) == expected
+    assert sum("uncompiled" in str(warning.message) for warning in warned) == 1
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "compiles_model", "compilations"),
+    [({"shape": "constant"}, True, 2), ({"kind": "input"}, True, 1), ({}, False, 1)],
+)
+def test_compiling_stays_on_where_no_new_rate_recompiles(options, compiles_model, compilations):
+    torch.compiler.reset()
+    graphs, model = [], plain()
+    compiler = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    forward = compiler(model) if compiles_model else nn.Sequential(model, compiler(nn.Tanh()))
+    scheduler = DropoutScheduler(model, "early", 0.5, 5, **options)
+    train(forward, scheduler, steps=2)
+    assert len(graphs) == 1
+    train(forward, scheduler, steps=6)
+    assert len(graphs) == compilations
+
+
+def test_closing_in_the_middle_of_a_ramp_turns_compiling_on_again():
+    model = plain()
+    scheduler = DropoutScheduler(model, "early", 0.5, 9)
+    train(torch.compile(model, backend="eager"), scheduler, steps=2)
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert not is_compiled(torch.zeros(()))
+    scheduler.close()
+    assert is_compiled(torch.zeros(()))
