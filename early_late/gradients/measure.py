@@ -1,8 +1,9 @@
 """Take a model's gradients for GDE and GDV, and leave the model as it was."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -19,7 +20,12 @@ SAMPLE_PARTS = 32  # enough to tell the noise of a sample; each costs a copy of 
 
 
 def measure_gradients(
-    model: nn.Module, loss_fn: LossFn | None, batches: Iterable[Batch], full_data: Iterable[Batch]
+    model: nn.Module,
+    loss_fn: LossFn | None,
+    batches: Iterable[Batch],
+    full_data: Iterable[Batch],
+    *,
+    by_layer: bool = False,
 ) -> GradientStats:
     """Compare mini-batch gradients, dropout on, with the whole-set gradient, dropout off.
 
@@ -31,11 +37,12 @@ def measure_gradients(
             A dict's targets are its "labels", and there None stands for the model's own loss.
         batches: the mini-batches to measure, as (inputs, targets) or as dicts.
         full_data: one pass over the training set, in batches of that form and of any size.
+        by_layer: also fill the result's `layers`, from the same passes.
     """
     model = unwrap(model)
     check_measurable(model)
     loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
-    meter = Meter(model, loss)
+    meter = Meter(model, loss, by_layer=by_layer)
     # Compiled code would hide the loss's denominator, and compile again for the rates of zero.
     with undisturbed(model), weights_kept(model), torch.compiler.set_stance("force_eager"):
         reference = meter.whole_set(loss.checked(full_data, meter.trial_gradient))
@@ -52,10 +59,13 @@ class Meter:
     model: nn.Module
     batch_loss: Callable[[Any], tuple[Tensor, float]]  # gives a batch's loss and its weight
     sum_over_ranks: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    by_layer: bool = False
 
     def whole_set(self, batches: Iterable[Any]) -> Reference:
         with nothing_dropped(self.model):
-            return Reference(self._gradient(batches)[0])
+            gradient, _ = self._gradient(batches)
+        layers = {name: Reference(part) for name, part in self._layers_of(gradient).items()}
+        return Reference(gradient, layers=layers)
 
     def sampled(
         self, batches: Iterable[Any], sizes: list[int], population: int, wanted: int
@@ -67,15 +77,20 @@ class Meter:
         """
         per_part = math.ceil(wanted / sizes[0] / SAMPLE_PARTS)
         sample, used = Sample(), 0
+        layer_samples: dict[str, Sample] = defaultdict(Sample)  # each has its own noise
         with nothing_dropped(self.model):
             for part in _in_groups(batches, per_part):
-                sample.add(*self._gradient(part))
+                gradient, weight = self._gradient(part)
+                sample.add(gradient, weight)
+                for name, of_layer in self._layers_of(gradient).items():
+                    layer_samples[name].add(of_layer, weight)
                 used = sum(sizes[: sample.parts * per_part])
                 if wanted <= used < sum(sizes):
                     if not sample.reference(used / population).is_weak:
                         break
                     wanted *= 2
-        return sample.reference(used / population), used
+        layers = {name: each.reference(used / population) for name, each in layer_samples.items()}
+        return replace(sample.reference(used / population), layers=layers), used
 
     def compare(
         self, batches: Iterable[Any], reference: Reference, per_update: int = 1
@@ -90,6 +105,17 @@ class Meter:
                 if isinstance(module, nn.SyncBatchNorm):  # it bypasses F.batch_norm in training
                     module.eval()
             return Meter(self.model, lambda each: (loss_of(each), 1))._gradient([batch])[0]
+
+    def _layers_of(self, gradient: Tensor) -> dict[str, Tensor]:
+        """A flat gradient's slices by module. A shared weight belongs to its first holder."""
+        if not self.by_layer:
+            return {}
+        sizes: dict[str, int] = defaultdict(int)
+        for name, parameter in unwrap(self.model).named_parameters():
+            if parameter.requires_grad:
+                layer = name.replace("_orig_mod.", "").rpartition(".")[0]
+                sizes[layer] += as_real(parameter).numel()
+        return dict(zip(sizes, gradient.split(list(sizes.values())), strict=True))
 
     def _gradient(self, batches: Iterable[Any]) -> tuple[Tensor, float]:
         """The flat gradient of all the batches together, on the CPU, and their loss's count.

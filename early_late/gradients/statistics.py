@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,6 +25,19 @@ class GradientStats:
     gradient_noise: float = math.nan  # their root-mean-square distance from their mean
     whole_set_norm: float = math.nan  # L2 norm of the whole-set gradient
 
+    @cached_property  # no field, so that asdict(stats) holds only numbers
+    def layers(self) -> dict[str, "LayerStats"]:
+        """With by_layer=True, the measures of each module that holds trained parameters."""
+        return {}
+
+    def row(self) -> dict[str, float]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class LayerStats(GradientStats):
+    share: float = math.nan  # of the whole-set gradient's squared norm
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -31,8 +45,9 @@ class Reference:
 
     gradient: Tensor
     variance: float = 0.0  # the estimate's expected squared distance from the truth
+    layers: dict[str, "Reference"] = field(default_factory=dict)  # of its consecutive slices
 
-    @property
+    @cached_property
     def norm(self) -> float:
         """Of the truth. A sample's noise lengthens the estimate, which would inflate GDE."""
         squared = dot(self.gradient, self.gradient)
@@ -75,41 +90,74 @@ class Sample:
         return Reference(mean, max(variance, 0.0) * (1 - share))
 
 
-def compare(gradients: Iterable[Tensor], reference: Reference) -> GradientStats:
-    """A gradient of zero has no direction, so it counts for the norm and the noise alone."""
-    total, directions = torch.zeros_like(reference.gradient), torch.zeros_like(reference.gradient)
-    reference_norm = reference.norm
-    norms, distances = [], []
-    for gradient in gradients:
-        norm = math.sqrt(dot(gradient, gradient))
-        norms.append(norm)
-        total.add_(gradient)
-        if norm != 0:
-            directions.add_(gradient, alpha=1 / norm)
-            along_reference = dot(gradient, reference.gradient) / (reference_norm or math.nan)
-            distances.append((1 - along_reference / norm) / 2)
-        del gradient  # before the next one is made
-    if not norms:
-        raise ValueError("There are no mini-batches. Is it an iterator that was already used?")
+class Comparison:
+    """Running sums over mini-batch gradients.
 
-    count = len(distances)
-    gde = float(np.mean(distances)) if distances else math.nan
-    gdv = standard_error = noise = math.nan
-    if count > 1:
-        # For n unit vectors with sum s, the cosines of all ordered pairs add up to |s|² - n.
-        gdv = (1 - (dot(directions, directions) - count) / (count * (count - 1))) / 2
-        standard_error = float(np.std(distances, ddof=1)) / math.sqrt(count)
-    if len(norms) > 1:
-        scatter = sum(norm**2 for norm in norms) - dot(total, total) / len(norms)
-        noise = math.sqrt(max(scatter, 0.0) / (len(norms) - 1))
-    return GradientStats(
-        gde=float(np.clip(gde, 0, 1)),
-        gdv=float(np.clip(gdv, 0, 1)),
-        gradient_norm=sum(norms) / len(norms),
-        gde_standard_error=standard_error,
-        gradient_noise=noise,
-        whole_set_norm=reference_norm,
-    )
+    A gradient of zero has no direction, so it counts for the norm and the noise alone.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+        self.total = torch.zeros_like(reference.gradient)
+        self.directions = torch.zeros_like(reference.gradient)  # the sum of the unit vectors
+        self.batches = self.directed = 0
+        self.norms = self.squared_norms = self.distances = self.squared_distances = 0.0
+
+    def add(self, gradient: Tensor) -> None:
+        norm = math.sqrt(dot(gradient, gradient))
+        self.batches += 1
+        self.norms += norm
+        self.squared_norms += norm**2
+        self.total.add_(gradient)
+        if norm < torch.finfo(gradient.dtype).tiny:  # zero, or 1 / norm would overflow
+            return
+        along_reference = dot(gradient, self.reference.gradient) / (self.reference.norm or math.nan)
+        distance = (1 - along_reference / norm) / 2
+        self.directed += 1
+        self.distances += distance
+        self.squared_distances += distance**2
+        self.directions.add_(gradient, alpha=1 / norm)
+
+    def stats(self) -> GradientStats:
+        count = self.directed
+        gde = self.distances / (count or math.nan)
+        gdv = standard_error = noise = math.nan
+        if count > 1:
+            # For n unit vectors with sum s, the cosines of all ordered pairs add up to |s|² - n.
+            gdv = (1 - (dot(self.directions, self.directions) - count) / (count * (count - 1))) / 2
+            scatter = self.squared_distances - count * gde**2
+            standard_error = math.sqrt(max(scatter, 0.0) / (count - 1) / count)
+        if self.batches > 1:
+            scatter = self.squared_norms - dot(self.total, self.total) / self.batches
+            noise = math.sqrt(max(scatter, 0.0) / (self.batches - 1))
+        return GradientStats(
+            gde=float(np.clip(gde, 0, 1)),
+            gdv=float(np.clip(gdv, 0, 1)),
+            gradient_norm=self.norms / self.batches,
+            gde_standard_error=standard_error,
+            gradient_noise=noise,
+            whole_set_norm=self.reference.norm,
+        )
+
+
+def compare(gradients: Iterable[Tensor], reference: Reference) -> GradientStats:
+    whole = Comparison(reference)
+    layers = {name: Comparison(layer) for name, layer in reference.layers.items()}
+    for gradient in gradients:
+        whole.add(gradient)
+        start = 0
+        for layer in layers.values():
+            layer.add(gradient[start : start + len(layer.total)])
+            start += len(layer.total)
+        del gradient  # before the next one is made
+    if not whole.batches:
+        raise ValueError("There are no mini-batches. Is it an iterator that was already used?")
+    stats = whole.stats()
+    squared_norm = sum(layer.norm**2 for layer in reference.layers.values())
+    for name, layer in layers.items():
+        share = layer.reference.norm**2 / (squared_norm or math.nan)
+        stats.layers[name] = LayerStats(**layer.stats().row(), share=share)
+    return stats
 
 
 def cosine(a: Tensor, b: Tensor) -> float:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -88,7 +88,7 @@ class Measurement:
         if changed and self.options.loss is None:
             raise ValueError(f"Measuring the loss changes {changed[0]}.\n{ASK_FOR_LOSS}")
         examples = self._count_over_ranks(sum(map(len, chosen)), "SUM")
-        return asdict(stats) | {"reference_size": float(examples)}
+        return stats.row() | {"reference_size": float(examples)}
 
     def _choose(self, step: int) -> tuple[Indices, int, Indices]:
         """This rank's batches for the reference, the count in an epoch, and those to compare."""

@@ -3,6 +3,8 @@
 import copy
 import gc
 import itertools
+import math
+import pickle
 from dataclasses import asdict
 from functools import partial
 
@@ -18,6 +20,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, mse_loss
 from torch.utils.checkpoint import checkpoint
 
 from early_late import measure_gradients
+from early_late.gradients.measure import Meter
 from early_late.gradients.statistics import Reference, compare
 
 
@@ -62,6 +65,65 @@ def test_against_the_naive_version(batch_norm):
     assert asdict(measured) == pytest.approx(expected, rel=1e-5)
 
 
+def test_each_layer_against_the_naive_version():
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Tanh(), nn.Linear(4, 4))
+    frozen, head = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 9)
+    model = nn.Sequential(nn.Embedding(9, 4), block, frozen, head)
+    head.weight, block[0].bias.requires_grad = model[0].weight, False
+    holds = {
+        "0": [model[0].weight],
+        "1.0": [block[0].weight],
+        "1.3": [block[3].weight, block[3].bias],
+        "3": [head.bias],
+    }
+    data = [(torch.randint(9, (size,)), torch.randint(9, (size,))) for size in (8, 8, 8, 3)]
+    passes = []
+    head.register_forward_hook(lambda *_: passes.append(1))
+    stats = measure_gradients(model, cross_entropy, data, data, by_layer=True)
+    assert len(passes) == 2 * len(data)
+    whole = measure_gradients(model, cross_entropy, data, data)
+    assert (asdict(stats), whole.layers) == (whole.row(), {})
+    assert list(pickle.loads(pickle.dumps(stats)).layers) == list(holds)
+
+    def gradient(loss, name):
+        parts = torch.autograd.grad(loss, holds[name], retain_graph=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    losses = [cross_entropy(model(x), y) for x, y in data]  # the same masks
+    block[1].p = 0
+    inputs, targets = map(torch.cat, zip(*data, strict=True))
+    references = {name: gradient(cross_entropy(model(inputs), targets), name) for name in holds}
+    for name, reference in references.items():
+        expected = naive_stats([gradient(loss, name) for loss in losses], reference)
+        share = (reference.norm() / torch.cat(list(references.values())).norm()).item() ** 2
+        assert asdict(stats.layers[name]) == pytest.approx(expected | {"share": share}, rel=1e-4)
+
+
+def test_a_layer_without_a_gradient_has_no_direction_and_compiling_renames_none():
+    model, data = make_case(batch_norm=False)
+    model.unused, model[0] = nn.Parameter(torch.ones(2)), torch.compile(model[0], backend="eager")
+    layers = measure_gradients(model, cross_entropy, data, data, by_layer=True).layers
+    assert list(layers) == ["", "0", "4"]
+    assert math.isnan(layers[""].gde)
+    assert layers[""].share == 0
+
+
+def test_over_all_samples_each_layers_corrected_squared_norm_is_exactly_right():
+    model = nn.ModuleDict({name: nn.Linear(9, 1, bias=False) for name in ("calm", "noisy")})
+    torch.manual_seed(0)
+    examples = [{"calm": 1 + torch.randn(9) / 20, "noisy": 2 + torch.randn(9)} for _ in range(6)]
+    # An example is its own gradient.
+    meter = Meter(model, lambda x: (sum(model[name](x[name]) for name in x), 1), by_layer=True)
+    samples = itertools.combinations(examples, 3)
+    measured = [meter.compare(examples, meter.sampled(s, [1] * 3, 6, 3)[0]) for s in samples]
+    for name in model:
+        truth = torch.stack([example[name] for example in examples]).mean(0).square().sum()
+        estimates = [stats.layers[name].whole_set_norm ** 2 for stats in measured]
+        assert np.mean(estimates) == pytest.approx(truth.item(), rel=1e-5)
+    assert sum(layer.share for layer in measured[0].layers.values()) == pytest.approx(1)
+
+
 @given(st.integers(2, 9), st.integers(1, 30), st.integers(0, 1000))
 def test_the_running_sum_gives_the_mean_over_pairs(count, size, seed):
     reference, *gradients = torch.from_numpy(
@@ -69,7 +131,7 @@ def test_the_running_sum_gives_the_mean_over_pairs(count, size, seed):
     )
     measured = compare(iter(gradients), Reference(reference))
     expected = naive_stats(gradients, reference)
-    assert asdict(measured) == pytest.approx(expected, abs=1e-9)
+    assert asdict(measured) == pytest.approx(expected, abs=1e-7)
 
 
 WEIGHTS = torch.tensor([0.1, 1.0, 9.0])
@@ -207,6 +269,9 @@ def test_complex_weights_count_with_both_their_parts(real_first):
     gradients = [torch.cat([gradient.real, gradient.imag]) for gradient in flat]
     measured = measure_gradients(model, cross_entropy, data, data)
     assert asdict(measured) == pytest.approx(naive_stats(gradients, sum(gradients) / 4), rel=1e-5)
+    layers = measure_gradients(model, cross_entropy, data, data, by_layer=True).layers
+    squared_norms = [layer.whole_set_norm**2 for layer in layers.values()]
+    assert sum(squared_norms) == pytest.approx(measured.whole_set_norm**2)
 
 
 class Checkpointed(nn.Sequential):
@@ -321,7 +386,7 @@ def test_the_tensors_alive_do_not_grow_with_the_batches():
                 alive.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
             yield data[0]
 
-    measure_gradients(model, cross_entropy, counted(), counted())
+    measure_gradients(model, cross_entropy, counted(), counted(), by_layer=True)
     assert alive[1] <= alive[0]
     assert alive[3] <= alive[2]
 
