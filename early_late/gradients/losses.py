@@ -3,20 +3,36 @@
 import copy
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-Batch = tuple[Any, Any] | Mapping[str, Any]
 LossFn = Callable[[Any, Any], Tensor | tuple[Tensor, Any]]  # gives the loss, or its (sum, count)
 TOLERANCE = 0.02  # as a share of the gradient's norm; above the rounding of bfloat16
+OTHER_CALLS = "To call the model another way, pass None and batch_loss=lambda model, batch: ..."
 
 
-def loss_of_batch(model: nn.Module, loss_fn: LossFn | None, batch: Batch) -> Any:
-    """Run the model on a pair or a dict, and give the loss or its (sum, count)."""
+def loss_of_batch(
+    model: nn.Module, loss_fn: LossFn | None, batch_loss: LossFn | None, batch: Any
+) -> Any:
+    """Run the model on the batch, and give the loss or its (sum, count)."""
     device = next(parameter for parameter in model.parameters() if parameter.requires_grad).device
+    if batch_loss is not None:
+        return batch_loss(model, _map(lambda tensor: _to(tensor, device), batch))
+    try:
+        return _loss_of_pair_or_dict(model, loss_fn, batch, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model or loss that expects other arguments may fail in any way
+        raise ValueError(f"{error}\n{OTHER_CALLS}") from error
+
+
+def _loss_of_pair_or_dict(
+    model: nn.Module, loss_fn: LossFn | None, batch: Any, device: torch.device
+) -> Any:
     if isinstance(batch, Mapping):
         if loss_fn is not None and "labels" not in batch:
             raise ValueError("The batch has no 'labels' for loss_fn. Add them, or pass None.")
@@ -48,7 +64,7 @@ class WeightedLoss:
         if isinstance(loss, tuple) and len(loss) == 2:
             loss, count = loss[0] / float(loss[1]), float(loss[1])
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise ValueError("The loss must be one number, or (sum, count). Reduce it.")
+            raise ValueError(f"Give a {self.argument} that returns one number, or (sum, count).")
         if count is None:
             count = seen.denominators.get(loss.grad_fn)
         if count != 0:
@@ -77,7 +93,7 @@ class WeightedLoss:
 
     def _check_sum(self, a: Any, b: Any, gradient_of: Callable[..., Tensor]) -> None:
         try:
-            both = _map(lambda *tensors: torch.cat(tensors), a, b)
+            both = _map_rows(lambda *tensors: torch.cat(tensors), a, b)
             parts = _map(torch.clone, a), _map(torch.clone, b), both  # a loss may work in place
             of_a, of_b, of_both = (gradient_of(self.loss_of, p) * self._examples(p) for p in parts)
         except Exception as error:  # the user's code may fail in any way on a batch that we made
@@ -91,11 +107,11 @@ class WeightedLoss:
         if examples == 1:
             return [batch]
         middle = examples // 2
-        return [_map(lambda t: t[:middle], batch), _map(lambda t: t[middle:], batch)]
+        return [_map_rows(lambda t: t[:middle], batch), _map_rows(lambda t: t[middle:], batch)]
 
     def _examples(self, batch: Any) -> int:
         tensors: list[Tensor] = []
-        _map(tensors.append, batch)
+        _map_rows(tensors.append, batch)
         if not tensors:
             raise self._refusal("The batch has no tensor to count its examples by")
         return len(tensors[0])
@@ -109,15 +125,26 @@ class WeightedLoss:
 
 def _map(function: Callable, first: Any, *others: Any) -> Any:
     """Apply the function to the matching tensors of nested batches. All else is the first's."""
-    if isinstance(first, Tensor) and first.ndim > 0:
+    if isinstance(first, Tensor):
         return function(first, *others)
     if isinstance(first, Mapping):
-        items = {key: _map(function, first[key], *(o[key] for o in others)) for key in first}
-        return type(first)(items) if isinstance(first, UserDict) else items
+        result: Any = copy.copy(first) if isinstance(first, dict | UserDict) else {}
+        for key in first:
+            result[key] = _map(function, first[key], *(other[key] for other in others))
+        return result
+    if is_dataclass(first) and hasattr(first, "__dict__"):
+        result = copy.copy(first)
+        vars(result).update(_map(function, vars(first), *map(vars, others)))
+        return result
     if isinstance(first, list | tuple):
         values = [_map(function, *group) for group in zip(first, *others, strict=False)]
         return type(first)(*values) if hasattr(first, "_fields") else type(first)(values)
     return first
+
+
+def _map_rows(function: Callable, *batches: Any) -> Any:
+    """The same for the tensors that have rows."""
+    return _map(lambda first, *others: function(first, *others) if first.ndim else first, *batches)
 
 
 def _own_loss(outputs: Any) -> Tensor:

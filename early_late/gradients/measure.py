@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from early_late.dropout.sites import nothing_dropped, unwrap
-from early_late.gradients.losses import Batch, ExamplesApart, LossFn, WeightedLoss, loss_of_batch
+from early_late.gradients.losses import ExamplesApart, LossFn, WeightedLoss, loss_of_batch
 from early_late.gradients.side_effects import undisturbed, weights_kept
 from early_late.gradients.statistics import GradientStats, Reference, Sample, compare
 
@@ -22,9 +22,10 @@ SAMPLE_PARTS = 32  # enough to tell the noise of a sample; each costs a copy of 
 def measure_gradients(
     model: nn.Module,
     loss_fn: LossFn | None,
-    batches: Iterable[Batch],
-    full_data: Iterable[Batch],
+    batches: Iterable[Any],
+    full_data: Iterable[Any],
     *,
+    batch_loss: LossFn | None = None,
     by_layer: bool = False,
 ) -> GradientStats:
     """Compare mini-batch gradients, dropout on, with the whole-set gradient, dropout off.
@@ -37,11 +38,16 @@ def measure_gradients(
             A dict's targets are its "labels", and there None stands for the model's own loss.
         batches: the mini-batches to measure, as (inputs, targets) or as dicts.
         full_data: one pass over the training set, in batches of that form and of any size.
+        batch_loss: in place of `loss_fn`, for any other model or batch. `batch_loss(model, batch)`
+            calls the model itself, and gives the loss or its (sum, count).
         by_layer: also fill the result's `layers`, from the same passes.
     """
+    if loss_fn is not None and batch_loss is not None:
+        raise ValueError("Give loss_fn or batch_loss, not both. Pass None for loss_fn.")
     model = unwrap(model)
     check_measurable(model)
-    loss = WeightedLoss(partial(loss_of_batch, model, loss_fn), "loss_fn")
+    argument = "batch_loss" if batch_loss else "batch_loss or loss_fn"
+    loss = WeightedLoss(partial(loss_of_batch, model, loss_fn, batch_loss), argument)
     meter = Meter(model, loss, by_layer=by_layer)
     # Compiled code would hide the loss's denominator, and compile again for the rates of zero.
     with undisturbed(model), weights_kept(model), torch.compiler.set_stance("force_eager"):

@@ -1,7 +1,7 @@
 """Transformers' dict batches, on real models, against plain autograd on unpadded examples."""
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import pytest
 import torch
@@ -119,3 +119,60 @@ def test_a_missing_loss_is_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             measure_gradients(tiny_model("gpt2"), loss_fn, [batch], [batch])
+
+
+class NanoGpt(torch.nn.Embedding):
+    def forward(self, idx, targets=None):
+        logits = super().forward(idx)
+        if targets is None:
+            return logits, None
+        return logits, cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    idx: torch.Tensor
+    targets: torch.Tensor
+
+
+def sum_and_count(model, batch):
+    count = (batch.targets >= 0).sum()
+    return model(batch.idx, batch.targets)[1] * count, count
+
+
+@pytest.mark.parametrize(
+    ("form", "batch_loss"),
+    [
+        (lambda x, y: (x, y), lambda model, batch: model(*batch)[1]),
+        (lambda x, y: transformers.BatchEncoding({"x": x, "y": y}), lambda m, b: m(b.x, b.y)[1]),
+        (Tokens, sum_and_count),
+    ],
+)
+def test_batch_loss_calls_the_model_on_the_batch_as_it_was_given(form, batch_loss):
+    torch.manual_seed(0)
+    model, (ids, targets) = NanoGpt(7, 7), torch.randint(7, (2, 8, 5))
+    targets[:3, 2:] = -1
+    pairs = list(zip(ids.split(3), targets.split(3), strict=True))
+    gradients = [flat_gradient(model, model(*pair)[1]) for pair in pairs]
+    expected = naive_stats(gradients, flat_gradient(model, model(ids, targets)[1]))
+    with torch.inference_mode():  # autograd needs these copied, as another device would
+        batches = [form(x.clone(), y.clone()) for x, y in pairs]
+    measured = measure_gradients(model, None, batches, batches, batch_loss=batch_loss)
+    assert measured.row() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_every_wrong_way_to_call_such_a_model_names_batch_loss():
+    ids = torch.ones(2, 3, dtype=torch.long)
+    pair, named = (ids, ids), {"idx": ids, "targets": ids}
+    for loss_fn, batch, batch_loss in [
+        (None, pair, None),
+        (None, named, None),
+        (cross_entropy, named, None),
+        (cross_entropy, pair, None),
+        (lambda outputs, _: outputs[1], pair, None),
+        (None, pair, lambda model, batch: model(*batch)),
+        (cross_entropy, pair, lambda model, batch: model(*batch)[1]),
+    ]:
+        with pytest.raises(ValueError, match="batch_loss"):
+            measure_gradients(NanoGpt(7, 7), loss_fn, [batch], [batch], batch_loss=batch_loss)
