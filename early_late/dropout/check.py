@@ -3,6 +3,7 @@
 The trainer records trial passes for this, and DropoutScheduler the user's own updates.
 """
 
+import inspect
 import re
 import traceback
 from collections.abc import Callable, Sequence
@@ -49,7 +50,7 @@ class Recording(TorchFunctionMode):
         self.passes = 0
         self.called: set[nn.Module] = set()
         self.draws: list[Draw] = []
-        self.weight_layers: list[nn.Module] = []  # in the order of their first calls
+        self.depths: dict[nn.Module, int] = {}  # of the weight layers, by their first calls
         self.saw_scripted = False
         self.running: list[nn.Module] = []
         self.layers_before = 0
@@ -75,9 +76,7 @@ class Recording(TorchFunctionMode):
         if module.training:
             self.called.add(module)
         if is_weight_layer(module):
-            if module not in self.weight_layers:
-                self.weight_layers.append(module)
-            self.layers_before = self.weight_layers.index(module) + 1
+            self.layers_before = self.depths.setdefault(module, len(self.depths) + 1)
 
     def leave(self, module: nn.Module, *_: Any) -> None:
         if not self.running or self.running[-1] is not module:
@@ -100,9 +99,7 @@ class Recording(TorchFunctionMode):
         if self._random_states(kwargs) != before:
             module = self.running[-1]
             name = f"{self.names[id(module)]}.forward".replace("_orig_mod.", "").lstrip(".")
-            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
-            is_compiled = "compile_wrapper" in callers  # what every form of torch.compile calls
-            self.draws.append(Draw(module, name, function, self.layers_before, is_compiled))
+            self.draws.append(Draw(module, name, function, self.layers_before, _is_compiled()))
         return result
 
     def _random_states(self, kwargs: dict[str, Any]) -> list[bytes]:
@@ -158,7 +155,7 @@ class DropoutCheck:
         for site in self.sites:
             if site.kind != "dropout" or isinstance(site.module, nn.RNNBase):
                 return False
-        layers = len(recording.weight_layers)
+        layers = len(recording.depths)
         places = {draw.layers_before for draw in self._masks(recording)}
         return layers >= FEWEST_LAYERS and places == {layers - 1}
 
@@ -186,17 +183,23 @@ class DropoutCheck:
         return [site for site in on if (id(site.owner), site.attribute) not in scheduled]
 
 
+def _is_compiled() -> bool:
+    """Whether we were called through torch.compile, in any of its forms."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
+
+
 def _is_of_kind(draw: Draw, kind: str) -> bool:
     return any(word in draw.function for word in KIND_CALLS.get(kind, ()))
 
 
 def _explains(site: Site, draw: Draw, recording: Recording) -> bool:
     """Whether the draw may be this site's."""
-    if not site.is_layer:
-        return site.module is draw.module and _is_of_kind(draw, site.kind)
-    if site.module in recording.called:
+    if site.is_layer and site.module in recording.called:
         return site.module is draw.module
-    return site.module in draw.module.children() and _is_of_kind(draw, site.kind)  # fused
+    # A number is read by its own module, and an uncalled layer's rate by its parent.
+    holders = draw.module.children() if site.is_layer else [draw.module]
+    return site.module in holders and _is_of_kind(draw, site.kind)
 
 
 def _is_certain(function: str, args: tuple, kwargs: dict[str, Any]) -> bool:

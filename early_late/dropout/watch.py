@@ -11,8 +11,7 @@ from early_late.base.errors import listed
 from early_late.dropout.check import DropoutCheck, Recording
 from early_late.dropout.sites import SCRIPTED, Site
 
-# Updates that drop nothing, before a warning and before an error: a layer may run only in some.
-WARN_AFTER, RAISE_AFTER = 10, 100
+MAX_IDLE_UPDATES = 100  # that drop nothing, before an error: a layer may run only in some
 STAYS_ON = "These still drop while the schedule says zero"
 MAX_NAMES = 6  # in that warning
 UNCOMPILED = (
@@ -95,9 +94,8 @@ class Watch:
         if not recording.called:
             if self.trained and recording.saw_scripted:
                 raise ValueError(SCRIPTED)
-            if self.trained and self.check.model.training:  # as under DataParallel
+            if self.trained and self.check.model.training:  # DataParallel runs copies, unseen
                 self.close()
-                warnings.warn("Dropout is not checked in copies of the model.", stacklevel=1)
         elif self.rate == 0:
             self.saw_off = True
             self.stays_on = self.check.stays_on(recording)
@@ -110,15 +108,12 @@ class Watch:
                 self.compiled_rate = self.compiled_rate or self.rate
         elif not self.saw_on:
             self.idle_updates += 1
-            message = (
-                f"The model dropped nothing up to update {self.idle_updates}: it never used "
-                f"{self.check.sites[0].name}. Build it with a rate above 0, and call the layers in "
-                "forward(). If they only run later, scheduler.close() ends this check."
-            )
-            if last_chance or self.idle_updates >= RAISE_AFTER:
-                raise ValueError(message)
-            if self.idle_updates == WARN_AFTER:
-                warnings.warn(message, stacklevel=1)
+            if last_chance or self.idle_updates >= MAX_IDLE_UPDATES:
+                raise ValueError(
+                    f"The model dropped nothing up to update {self.idle_updates}: it never used "
+                    f"{self.check.sites[0].name}. Build it with a rate above 0, and call the layers"
+                    " in forward(). If they only run later, scheduler.close() ends this check."
+                )
 
     def _check_modes(self) -> None:
         """Eval mode is right for a frozen part, as long as another part drops."""

@@ -107,11 +107,10 @@ def test_other_noise_does_not_pass_for_dropout():
         train(model, DropoutScheduler(model, "standard", total_steps=5), steps=5)
 
 
-def test_without_a_cutoff_a_warning_comes_first():
+def test_without_a_cutoff_it_is_refused_after_100_updates():
     model = Net(every=1000)
     scheduler = DropoutScheduler(model, "standard")
-    with pytest.warns(UserWarning, match="never used drop"):
-        train(model, scheduler, steps=99)
+    train(model, scheduler, steps=99)
     with pytest.raises(ValueError, match="dropped nothing up to update 100"):
         train(model, scheduler, steps=1)
 
