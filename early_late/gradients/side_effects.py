@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,12 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Put the model in training mode, and afterwards undo all that forward passes change."""
+def undisturbed(model: nn.Module, *others: Any) -> Iterator[None]:
+    """Put the model in training mode, and afterwards undo all that forward passes change.
+
+    Assignments to the attributes of the `others` are undone too.
+    """
+    attributes = [(vars(owner), dict(vars(owner))) for owner in (*model.modules(), *others)]
     modes = [(module, module.training) for module in model.modules()]
     # named_buffers() would leave out those that are None.
     buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
@@ -35,11 +39,13 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             torch.random.fork_rng(devices, device_type=device_type),
             torch.inference_mode(False),
             torch.enable_grad(),
-            _attributes_kept(model.modules()),  # such as the length of a cached buffer
         ):
             yield
     finally:
-        for module, training in modes:
+        for current, originals in attributes:  # such as the length of a cached buffer
+            current.clear()
+            current.update(originals)
+        for module, training in modes:  # a scripted module keeps its mode elsewhere
             module.training = training
         for buffer, saved in values:
             with torch.inference_mode(buffer.is_inference()):
@@ -51,27 +57,10 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
                 module._buffers[name] = original
 
 
-@contextmanager
-def _attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
-    """Undo assignments to the objects' attributes."""
-    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
-    try:
-        yield
-    finally:
-        for attributes, originals in saved:
-            attributes.clear()
-            attributes.update(originals)
-
-
-@contextmanager
-def on_copies(owners: list[Any]) -> Iterator[None]:
-    """Let the objects work on copies of their counters, lists, metric states and generators."""
-    with _attributes_kept(owners):
-        for owner in owners:
-            attributes = vars(owner)
-            for name in attributes.keys() - MODULE_INTERNALS:
-                attributes[name] = _scratch_copy(attributes[name])
-        yield
+def work_on_copies(owner: Any) -> None:
+    """Inside `undisturbed`, give it copies of its counters, lists, metric states and generators."""
+    for name in vars(owner).keys() - MODULE_INTERNALS:
+        vars(owner)[name] = _scratch_copy(vars(owner)[name])
 
 
 def _scratch_copy(value: Any) -> Any:

@@ -3,13 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 from torch import nn
 
 from early_late.dropout.scheduler import WITH_CUTOFF, DropoutScheduler
 from early_late.dropout.schedules import shortest_cutoff
-from early_late.integrations.measuring import GdeOptions
+from early_late.integrations.measuring import Measurement
 
 
 class SchedulerCallback:
@@ -39,10 +41,16 @@ class SchedulerCallback:
     ) -> None:
         if cutoff_step is not None and cutoff_epoch is not None:
             raise ValueError("Give cutoff_step or cutoff_epoch, not both.")
-        self._cutoff_epoch = cutoff_epoch
+        counts = {"every": gde_every, "batches": gde_batches, "reference_size": gde_reference_size}
+        for name, count in counts.items():
+            if count is not None and (not isinstance(count, Integral) or count < 1):
+                raise ValueError(f"gde_{name} is {count!r}. Give a whole number of at least 1.")
         options.update(schedule=schedule, rate=rate, cutoff_step=cutoff_step)
         self._options = options
-        self._gde = GdeOptions(gde_every, gde_batches, gde_reference_size, gde_loss)
+        self._cutoff_epoch, self._gde_every, self._gde_loss = cutoff_epoch, gde_every, gde_loss
+        self._new_measurement = partial(
+            Measurement, gde_batches, gde_reference_size, trusts_loss=gde_loss is not None
+        )
         self.scheduler: DropoutScheduler  # from the start of training on
 
     def _attach(self, model: nn.Module, step: int, per_epoch: float, total_steps: float) -> None:
@@ -57,18 +65,15 @@ class SchedulerCallback:
             options.setdefault("total_steps", max(int(total_steps), 2))
         self.scheduler = DropoutScheduler(model, **options)
         self.scheduler.set_step(step)
-        self._cutoff_step, self._end_is_known = options["cutoff_step"], known
-        if known:
-            self._warn_if_before_cutoff(total_steps)
-
-    def _warn_if_before_cutoff(self, last_step: float) -> None:
-        schedule = self._options["schedule"]
-        if schedule in WITH_CUTOFF and self._cutoff_step >= last_step:
+        if known and schedule in WITH_CUTOFF and options["cutoff_step"] >= total_steps:
             warnings.warn(
-                f"Training ends at step {last_step}, and never passes the {schedule} schedule's "
-                f"cutoff, step {self._cutoff_step}. Unless this is a trial, lower the cutoff.",
+                f"Training ends at step {total_steps}, and never passes the {schedule} schedule's "
+                f"cutoff, step {options['cutoff_step']}. Unless this is a trial, lower the cutoff.",
                 stacklevel=1,
             )
+
+    def _is_due(self, step: int) -> bool:
+        return self._gde_every is not None and step % self._gde_every == 0
 
     def _steps_in(self, epochs: float, steps_per_epoch: float) -> int:
         if math.isinf(steps_per_epoch):
@@ -80,5 +85,3 @@ class SchedulerCallback:
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.scheduler.close()
-        if not self._end_is_known:
-            self._warn_if_before_cutoff(self.scheduler.steps_done + 1)

@@ -31,7 +31,7 @@ class DropoutCallback(SchedulerCallback, Callback):
             total = math.inf  # max_steps counts every optimizer's steps, so the batches are unknown
         self._attach(module, _steps_done(trainer), per_epoch, total)
         self._logged_step = None
-        if self._gde.every:
+        if self._gde_every:
             self._measurement(trainer, batch_idx=0)  # so that a refusal comes before training
 
     def on_train_batch_start(
@@ -58,7 +58,7 @@ class DropoutCallback(SchedulerCallback, Callback):
         metrics = {}
         if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0:
             metrics["dropout_rate"] = float(self.scheduler.rate)
-        if self._gde.is_due(step):
+        if self._is_due(step):
             measurement, loggers = self._measurement(trainer, batch_idx), trainer.loggers
             trainer.loggers = [DummyLogger() for _ in loggers]  # training_step may write to them
             try:
@@ -76,13 +76,12 @@ class DropoutCallback(SchedulerCallback, Callback):
         if not replicated or isinstance(trainer.strategy, DeepSpeedStrategy):
             raise ValueError(SHARDED)
         pulls = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
-        if self._gde.loss is None and (pulls or not module.automatic_optimization):
+        if self._gde_loss is None and (pulls or not module.automatic_optimization):
             raise ValueError(
                 "gde_every cannot call a training_step that optimizes or fetches batches itself. "
                 "Pass gde_loss=lambda module, batch: ..., which returns the loss."
             )
-        return Measurement(
-            options=self._gde,
+        return self._new_measurement(
             model=module,
             loss_of=partial(self._loss_of, trainer, batch_idx),
             loader=trainer.train_dataloader,
@@ -104,8 +103,8 @@ class DropoutCallback(SchedulerCallback, Callback):
         with trainer.precision_plugin.train_step_context():
             if batch is None:
                 output = None
-            elif self._gde.loss is not None:
-                output = self._gde.loss(module, batch)
+            elif self._gde_loss is not None:
+                output = self._gde_loss(module, batch)
             elif is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2):
                 output = module.training_step(batch, batch_idx)
             else:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from early_late.gradients.losses import WeightedLoss
 from early_late.gradients.measure import Meter, check_measurable
-from early_late.gradients.side_effects import identical, on_copies, undisturbed, weights_kept
+from early_late.gradients.side_effects import identical, undisturbed, weights_kept, work_on_copies
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
 ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."
@@ -28,29 +27,12 @@ Indices = list[list[int]]  # of the examples in each batch
 
 
 @dataclass(frozen=True)
-class GdeOptions:
-    """A callback's gde_* arguments."""
-
-    every: int | None
-    batches: int
-    reference_size: int | None
-    loss: Callable[[Any, Any], Any] | None
-
-    def __post_init__(self) -> None:
-        for name in ("every", "batches", "reference_size"):
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, Integral) or value < 1):
-                raise ValueError(f"gde_{name} is {value!r}. Give a whole number of at least 1.")
-
-    def is_due(self, step: int) -> bool:
-        return self.every is not None and step % self.every == 0
-
-
-@dataclass(frozen=True)
 class Measurement:
     """One measurement in a trainer. Making it checks that the trainer can be measured."""
 
-    options: GdeOptions
+    batches: int  # the number of mini-batches
+    reference_size: int | None
+    trusts_loss: bool  # to change nothing, as a gde_loss must
     model: nn.Module
     loss_of: Callable[[Any], Any]  # a batch's loss, or its (sum, count)
     loader: DataLoader
@@ -67,7 +49,6 @@ class Measurement:
             raise ValueError(NEEDS.format("a dataset with indices, not an iterable dataset"))
         if not isinstance(loader.batch_sampler, Sized):
             raise ValueError(NEEDS.format("a batch_size, or a batch_sampler with a length"))
-        _copy_of_sampler(loader)
         check_measurable(self.model)
 
     def take(self, step: int) -> dict[str, float]:
@@ -76,7 +57,7 @@ class Measurement:
         meter = Meter(self.model, loss, self._over_ranks)
         with weights_kept(self.model) as changed, self._isolated():  # the sampler is random too
             chosen, available, mini_batches = self._choose(step)
-            if self.options.loss is None:
+            if not self.trusts_loss:
                 self._check_repeatable(next(_load(loader, chosen[:1])))
             loaded = loss.checked(_load(loader, chosen), meter.trial_gradient)
             # Counted in batches, on which all ranks agree.
@@ -85,15 +66,17 @@ class Measurement:
             else:
                 reference, _ = meter.sampled(loaded, [1] * len(chosen), available, len(chosen))
             stats = meter.compare(_load(loader, mini_batches), reference, self.accumulation)
-        if changed and self.options.loss is None:
+        if changed and not self.trusts_loss:
             raise ValueError(f"Measuring the loss changes {changed[0]}.\n{ASK_FOR_LOSS}")
         examples = self._count_over_ranks(sum(map(len, chosen)), "SUM")
         return stats.row() | {"reference_size": float(examples)}
 
     def _choose(self, step: int) -> tuple[Indices, int, Indices]:
         """This rank's batches for the reference, the count in an epoch, and those to compare."""
-        length = int(min(len(self.loader), self.batch_limit))
-        epoch = list(islice(_copy_of_sampler(self.loader), length))
+        loader = self.loader
+        # The sampler knows which examples are trained on. Iterating its original would advance it.
+        sampler: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
+        epoch = list(islice(sampler, int(min(len(loader), self.batch_limit))))
         rng = np.random.default_rng(step)
 
         def draw(count: int) -> Indices:
@@ -102,17 +85,18 @@ class Measurement:
             return [epoch[index] for index in rng.permutation(len(epoch))[:count]]
 
         for_reference = available = self._count_over_ranks(len(epoch), "MIN")
-        if self.options.reference_size is not None:
+        if self.reference_size is not None:
             examples = sum(map(len, epoch)) * self.world_size
-            wanted = math.ceil(len(epoch) * self.options.reference_size / examples)
+            wanted = math.ceil(len(epoch) * self.reference_size / examples)
             for_reference = max(wanted, 2)  # a sample's noise is told from how its batches differ
-        return draw(for_reference), available, draw(self.options.batches * self.accumulation)
+        return draw(for_reference), available, draw(self.batches * self.accumulation)
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        owners = [*self.model.modules(), *self.owners_of_log]
         eagerly = torch.compiler.set_stance("force_eager")  # to see the loss's denominator
-        with eagerly, undisturbed(self.model), on_copies(owners):
+        with eagerly, undisturbed(self.model, *self.owners_of_log):
+            for owner in [*self.model.modules(), *self.owners_of_log]:
+                work_on_copies(owner)
             for owner in self.owners_of_log:
                 owner.log = lambda *args, **kwargs: None
             yield
@@ -136,16 +120,6 @@ class Measurement:
     def _count_over_ranks(self, count: int, operation: str) -> int:
         device = next(self.model.parameters()).device
         return int(self._over_ranks(torch.tensor(count, device=device), operation))
-
-
-def _copy_of_sampler(loader: DataLoader) -> Any:
-    """The sampler knows which examples are trained on. Iterating its original would advance it."""
-    try:
-        return copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-    except TypeError as error:
-        raise ValueError(
-            f"gde_every cannot copy the sampler ({error}). Create that part in its __iter__."
-        ) from error
 
 
 def _load(loader: DataLoader, batches: Indices) -> Iterator:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -26,16 +27,15 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             per_epoch = math.inf
         self._attach(parts["model"], state.global_step, per_epoch, state.max_steps)
         trainer = _calling_trainer()
-        if trainer is not None:
-            # Go ahead of the callbacks that report, so that they see what on_log adds.
-            handler = trainer.callback_handler
-            handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
-        if self._gde.every:
+        # Go ahead of the callbacks that report, so that they see what on_log adds.
+        handler = trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
+        if self._gde_every:
             self._measurement(trainer, loader)  # so that a refusal comes before training
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
         self.scheduler.set_step(state.global_step)
-        if self._gde.is_due(state.global_step):
+        if self._is_due(state.global_step):
             trainer = _calling_trainer()
             metrics = self._measurement(trainer, parts["train_dataloader"]).take(state.global_step)
             Trainer.log(trainer, metrics)  # a subclass's log() may flush its own averages too soon
@@ -48,15 +48,12 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
             logs["dropout_rate"] = float(self.scheduler.rate)
             state.log_history[-1]["dropout_rate"] = logs["dropout_rate"]  # a copy, made before
 
-    def _measurement(self, trainer: Trainer | None, loader: Any) -> Measurement:
-        if trainer is None:
-            raise ValueError("gde_every needs a Trainer. In your own loop, call measure_gradients.")
+    def _measurement(self, trainer: Trainer, loader: Any) -> Measurement:
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise ValueError(SHARDED)
-        return Measurement(
-            options=self._gde,
+        return self._new_measurement(
             model=unwrap(trainer.model),
-            loss_of=_TrainerLoss(trainer, self._gde.loss),
+            loss_of=_TrainerLoss(trainer, self._gde_loss),
             loader=loader,
             accumulation=trainer.args.gradient_accumulation_steps,
             world_size=trainer.args.world_size,
@@ -64,14 +61,12 @@ class DropoutCallback(SchedulerCallback, TrainerCallback):
         )
 
 
-def _calling_trainer() -> Trainer | None:
+def _calling_trainer() -> Trainer:
     """Callbacks are not handed the Trainer, which alone has the loss and the reporters."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if isinstance(frame.f_locals.get("self"), Trainer):
             return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    raise ValueError("This callback needs a Trainer. In your own loop, use DropoutScheduler.")
 
 
 class _TrainerLoss:

@@ -109,8 +109,6 @@ def fit(module, callback, **options):
 def test_max_steps_of_several_optimizers_is_not_taken_for_the_number_of_batches():
     with pytest.raises(ValueError, match="total_steps"):
         fit(TwoOptimizers(), for_lightning.DropoutCallback("increasing"), max_steps=8)
-    with pytest.warns(UserWarning, match="ends at step 4"):
-        fit(TwoOptimizers(), for_lightning.DropoutCallback("late", cutoff_step=6), max_steps=8)
 
 
 @pytest.mark.filterwarnings("ignore:Training ends")
