@@ -3,7 +3,9 @@
 The trainer records trial passes for this, and DropoutScheduler the user's own updates.
 """
 
+import inspect
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from early_late.dropout.head import is_weight_layer
+from early_late.dropout.layers import Dropout
 from early_late.dropout.sites import Site, find_sites, is_chosen
 
 # The functions that drop, and those from which a hand-written mask is made. Gaussian noise is not.
@@ -32,6 +35,7 @@ class Draw:
     name: str  # as `exclude` takes it: the module's, then "forward"
     function: str
     layers_before: int  # the linear and convolution layers that had run
+    is_compiled: bool  # or would be, were it not recorded
 
 
 class Recording(TorchFunctionMode):
@@ -46,7 +50,7 @@ class Recording(TorchFunctionMode):
         self.passes = 0
         self.called: set[nn.Module] = set()
         self.draws: list[Draw] = []
-        self.weight_layers: list[nn.Module] = []  # in the order of their first calls
+        self.depths: dict[nn.Module, int] = {}  # of the weight layers, by their first calls
         self.saw_scripted = False
         self.running: list[nn.Module] = []
         self.layers_before = 0
@@ -72,9 +76,7 @@ class Recording(TorchFunctionMode):
         if module.training:
             self.called.add(module)
         if is_weight_layer(module):
-            if module not in self.weight_layers:
-                self.weight_layers.append(module)
-            self.layers_before = self.weight_layers.index(module) + 1
+            self.layers_before = self.depths.setdefault(module, len(self.depths) + 1)
 
     def leave(self, module: nn.Module, *_: Any) -> None:
         if not self.running or self.running[-1] is not module:
@@ -97,7 +99,7 @@ class Recording(TorchFunctionMode):
         if self._random_states(kwargs) != before:
             module = self.running[-1]
             name = f"{self.names[id(module)]}.forward".replace("_orig_mod.", "").lstrip(".")
-            self.draws.append(Draw(module, name, function, self.layers_before))
+            self.draws.append(Draw(module, name, function, self.layers_before, _is_compiled()))
         return result
 
     def _random_states(self, kwargs: dict[str, Any]) -> list[bytes]:
@@ -127,7 +129,7 @@ class DropoutCheck:
             if self.sites and site.kind == self.kind and should_be_off(site.name):
                 raise ValueError(
                     f"The model made {site.name} as it ran, so no schedule reaches it.\n"
-                    f"Build it from the start, or leave it on with exclude=[{site.name}]."
+                    f"Build it from the start, or leave it on with exclude=[{site.name!r}]."
                 )
         for draw in recording.draws:
             is_explained = any(_explains(site, draw, recording) for site in left_on)
@@ -137,7 +139,7 @@ class DropoutCheck:
                 raise ValueError(
                     f"{type(draw.module).__name__} still calls {draw.function} when every rate is "
                     "zero, so no schedule reaches it.\nBuild it with a rate of 0, name the number "
-                    f"that holds its rate in include, or leave it on with exclude=[{draw.name}]."
+                    f"that holds its rate in include, or leave it on with exclude=[{draw.name!r}]."
                 )
             names.append(draw.name)
         return list(dict.fromkeys(names))
@@ -153,9 +155,14 @@ class DropoutCheck:
         for site in self.sites:
             if site.kind != "dropout" or isinstance(site.module, nn.RNNBase):
                 return False
-        layers = len(recording.weight_layers)
+        layers = len(recording.depths)
         places = {draw.layers_before for draw in self._masks(recording)}
         return layers >= FEWEST_LAYERS and places == {layers - 1}
+
+    def recompiles(self, recording: Recording) -> bool:
+        """Whether compiled code holds a rate as a constant. Only our own layer uses a tensor."""
+        has_floats = not all(isinstance(site.owner, Dropout) for site in self.sites)
+        return has_floats and any(draw.is_compiled for draw in self._masks(recording))
 
     def _masks(self, recording: Recording) -> list[Draw]:
         """The draws that the scheduled rates may have caused."""
@@ -176,17 +183,23 @@ class DropoutCheck:
         return [site for site in on if (id(site.owner), site.attribute) not in scheduled]
 
 
+def _is_compiled() -> bool:
+    """Whether we were called through torch.compile, in any of its forms."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
+
+
 def _is_of_kind(draw: Draw, kind: str) -> bool:
     return any(word in draw.function for word in KIND_CALLS.get(kind, ()))
 
 
 def _explains(site: Site, draw: Draw, recording: Recording) -> bool:
     """Whether the draw may be this site's."""
-    if not site.is_layer:
-        return site.module is draw.module and _is_of_kind(draw, site.kind)
-    if site.module in recording.called:
+    if site.is_layer and site.module in recording.called:
         return site.module is draw.module
-    return site.module in draw.module.children() and _is_of_kind(draw, site.kind)  # fused
+    # A number is read by its own module, and an uncalled layer's rate by its parent.
+    holders = draw.module.children() if site.is_layer else [draw.module]
+    return site.module in holders and _is_of_kind(draw, site.kind)
 
 
 def _is_certain(function: str, args: tuple, kwargs: dict[str, Any]) -> bool:

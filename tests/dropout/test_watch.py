@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import timm
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from early_late import DropoutScheduler
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*dropped nothing", "ignore:.*torch.jit.script", "ignore:These still"
+    "ignore:.*torch.jit.script", "ignore:These still", "ignore:.*uncompiled"
 )
 
 
@@ -106,11 +107,10 @@ def test_other_noise_does_not_pass_for_dropout():
         train(model, DropoutScheduler(model, "standard", total_steps=5), steps=5)
 
 
-def test_without_a_cutoff_a_warning_comes_first():
+def test_without_a_cutoff_it_is_refused_after_100_updates():
     model = Net(every=1000)
     scheduler = DropoutScheduler(model, "standard")
-    with pytest.warns(UserWarning, match="never used drop"):
-        train(model, scheduler, steps=99)
+    train(model, scheduler, steps=99)
     with pytest.raises(ValueError, match="dropped nothing up to update 100"):
         train(model, scheduler, steps=1)
 
@@ -256,7 +256,7 @@ def test_dropout_that_outlasts_the_schedule_is_refused(function, schedule, steps
     model = nn.Sequential(Drops(UNREACHABLE[function]))
     scheduler = DropoutScheduler(model, schedule, 0.1, 3)
     train(use(model), scheduler, steps - 1)
-    with pytest.raises(ValueError, match=rf"(?s)Drops still calls \w*{function}.*\[0.forward\]"):
+    with pytest.raises(ValueError, match=rf"(?s)Drops still calls \w*{function}.*\['0.forward'\]"):
         train(use(model), scheduler, 1)
 
 
@@ -340,3 +340,98 @@ def test_a_number_is_zero_after_the_last_step_for_a_model_that_ignores_eval_mode
     model.dropout = 0.5
     train(model, DropoutScheduler(model, "standard", total_steps=4), steps=4)
     assert torch.equal(*(model.eval()(torch.ones(3, 4)) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (Forgetful, "never used drop"),
+        (lambda: plain().eval(), "eval mode"),
+        (lambda: Drops(UNREACHABLE["dropout"]), "still calls dropout"),
+    ],
+)
+def test_a_function_as_the_schedule_is_checked_too(build, message):
+    model = build()
+    with pytest.raises(ValueError, match=message):
+        train(model, DropoutScheduler(model, lambda step: 0.5 if step < 2 else 0), steps=3)
+
+
+def compiled_in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def compiled_function(model, **options):
+    return torch.compile(lambda x: model(x), **options)
+
+
+def with_attention():
+    def attend(self, x):
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=self.dropout)
+
+    model = Drops(attend)
+    model.dropout = 0.0
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "compiler", "compiles_first", "fullgraph"),
+    [
+        (plain, torch.compile, True, True),
+        (plain, torch.compile, False, False),
+        (with_attention, torch.compile, False, True),
+        (with_attention, compiled_in_place, True, True),
+        (with_attention, compiled_in_place, False, True),
+        (with_attention, compiled_function, False, True),
+    ],
+)
+def test_a_compiled_model_follows_a_ramp_and_is_compiled_after_it(
+    build, compiler, compiles_first, fullgraph
+):
+    def outputs(forward, scheduler):
+        for step in range(15):
+            torch.manual_seed(step)
+            yield forward(torch.ones(30, 4)).tolist()
+            scheduler.step()
+
+    torch.compiler.reset()
+    graphs, model = [], build()
+    twin = copy.deepcopy(model)
+    expected = list(outputs(twin, DropoutScheduler(twin, "early", 0.5, 12)))
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": fullgraph}
+    if compiles_first:
+        compiled = compiler(model, **options)
+        scheduler = DropoutScheduler(compiled, "early", 0.5, 12)
+    else:
+        scheduler = DropoutScheduler(model, "early", 0.5, 12)
+        compiled = compiler(model, **options)
+    with pytest.warns(UserWarning, match="shape='constant'") as warned:
+        assert list(outputs(compiled, scheduler)) == expected
+    assert sum("uncompiled" in str(warning.message) for warning in warned) == 1
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "compiles_model", "compilations"),
+    [({"shape": "constant"}, True, 2), ({"kind": "input"}, True, 1), ({}, False, 1)],
+)
+def test_compiling_stays_on_where_no_new_rate_recompiles(options, compiles_model, compilations):
+    torch.compiler.reset()
+    graphs, model = [], plain()
+    compiler = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    forward = compiler(model) if compiles_model else nn.Sequential(model, compiler(nn.Tanh()))
+    scheduler = DropoutScheduler(model, "early", 0.5, 5, **options)
+    train(forward, scheduler, steps=2)
+    assert len(graphs) == 1
+    train(forward, scheduler, steps=6)
+    assert len(graphs) == compilations
+
+
+def test_closing_in_the_middle_of_a_ramp_turns_compiling_on_again():
+    model = plain()
+    scheduler = DropoutScheduler(model, "early", 0.5, 9)
+    train(torch.compile(model, backend="eager"), scheduler, steps=2)
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert not is_compiled(torch.zeros(()))
+    scheduler.close()
+    assert is_compiled(torch.zeros(()))
