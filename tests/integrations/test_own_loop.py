@@ -80,7 +80,7 @@ def test_it_resumes_after_one_stored_trial_of_each_split_has_repeated():
     assert verdict == diagnose(made_up, higher_is_better=True)
     calls.clear()
     assert diagnose(train, higher_is_better=True) == verdict
-    assert [(t.split, t.schedule) for t in calls] == [("validation", "early"), ("test", "early")]
+    assert {(t.split, t.schedule) for t in calls} == {("validation", "early"), ("test", "early")}
 
 
 @pytest.mark.parametrize(

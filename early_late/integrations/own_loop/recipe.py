@@ -52,7 +52,7 @@ NOT_FINITE = re.compile(r"(?i)\b(nans?|infs?|infinity|non-?finite|not finite|div
 
 
 class LoopRecipe(Recipe):
-    workers = 1
+    workers, is_parallel = 1, False
 
     def __init__(self, composer: Composer, command: str, name: str) -> None:
         for key in map(key_of, composer.overrides):
@@ -106,12 +106,15 @@ class LoopRecipe(Recipe):
         with locked(folder):
             if not self.config.resume and not self._stored_scores_hold(folder):
                 _put_aside(folder)
-            for run in self._stored(folder):
-                self._learn_from(run)
-            if not self.seconds:  # alone, so that a mistake shows before the others start
+            if not self._stored(folder):  # alone, so that a mistake shows before the others start
                 self.train([first], "A first trial")
                 if first.folder.summary().get("exit_code") == 0:
                     raise UserError(first.folder.summary()["error"])
+                if self.is_parallel and first.folder.summary().get("read_back"):
+                    self._repeat([first], folder)  # a cache is written once, a checkpoint again
+            if not self.seconds:
+                for run in self._stored(folder):
+                    self._learn_from(run)
             yield
 
     def train(self, runs: list[TrialSpec], title: str) -> None:
@@ -163,14 +166,22 @@ class LoopRecipe(Recipe):
         }
         if not by_split:
             return not (folder / EARLIER_SCORES).exists()
-        stored = sorted(by_split.values(), key=lambda run: run.trial["split"] == "test")
+        return self._repeat(list(by_split.values()), folder)
+
+    def _repeat(self, stored: list[TrialSpec], folder: Path) -> bool:
+        """Train these again, in a scratch folder. Returns whether their scores stay the same."""
         scratch = Path(tempfile.mkdtemp(prefix=".check-", dir=folder))
         again = self.place([replace(run) for run in stored], scratch)
-        self.train_or_raise(again, "Checking that stored trials still repeat")
-        hold = all(map(_have_same_scores, stored, again))
+        self.train_or_raise(again, "Repeating stored trials, as a check")
+        are_same = all(map(_have_same_scores, stored, again))
+        before, now = (runs[0].folder.summary()["read_back"] for runs in (stored, again))
         shutil.rmtree(scratch)
-        self.seconds.clear()
-        return hold
+        if self.is_parallel and (shared := set(before) & set(now)):
+            raise UserError(
+                f"Every trial saves and loads {min(shared)}, so trials that run at once would get "
+                "each other's.\nPut it under trial.output_dir, or add hydra.launcher.n_jobs=1."
+            )
+        return are_same
 
 
 class FunctionRecipe(LoopRecipe):
@@ -200,6 +211,7 @@ class FunctionRecipe(LoopRecipe):
 
     def _call(self, run: TrialSpec) -> dict[str, Any]:
         trial = Trial(**run.trial)
+        trial.record.folder = run.folder.path
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", STAYS_ON)  # the report says it, once
@@ -229,6 +241,7 @@ class ScriptRecipe(LoopRecipe):
         super().__init__(composer, command, shlex.join([Path(words[0]).name, *words[1:]]))
         self.launcher = choose_launcher(composer.raw)
         self.workers = self.launcher.workers
+        self.is_parallel = self.workers > 1 or self.launcher.kind == "Slurm"
         # The same number for every trial, also one that runs alone, since it changes rounding.
         threads = os.environ.get("OMP_NUM_THREADS", self.launcher.threads(runs=self.workers))
         threads = str(self.config.threads or threads)

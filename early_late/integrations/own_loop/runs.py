@@ -17,7 +17,7 @@ import numpy as np
 
 from early_late.base.errors import Stopped, UserError
 from early_late.base.files import make_folder, replacing
-from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE
+from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE, REPORT_FILE
 from early_late.launch.stopping import StopRequest
 from early_late.store.folder import RunFolder, locked
 from early_late.store.identity import Identity
@@ -106,8 +106,10 @@ def finish(run: TrialSpec, report: dict[str, Any], seconds: float) -> None:
             "seconds": round(seconds, 3),
             "stays_on": report["stays_on"],
             "drops_only_in_head": report["drops_only_in_head"],
+            "read_back": report["read_back"],
         }
     )
+    (folder.path / REPORT_FILE).unlink(missing_ok=True)
 
 
 def _check_use(run: TrialSpec, read: set[str], steps_done: list[tuple[int, int]]) -> None:
@@ -126,8 +128,8 @@ def _check_use(run: TrialSpec, read: set[str], steps_done: list[tuple[int, int]]
 def run_script(job: bytes, slot: int, stop: StopRequest, _: Callable[[float], None]) -> None:
     """A worker's job: the user's command, once, in a process of its own and through no shell."""
     [run] = pickle.loads(job).runs
-    folder, report_file = run.folder, run.folder.path / ".report.json"
-    given = json.dumps({"trial": run.trial, "report_file": str(report_file)})
+    folder, report_file = run.folder, run.folder.path / REPORT_FILE
+    given = json.dumps({"trial": run.trial, "folder": str(folder.path)})
     environment = os.environ | run.environment | {ENVIRONMENT_VARIABLE: given}
     if run.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = run.gpus[slot % len(run.gpus)]
@@ -153,7 +155,6 @@ def run_script(job: bytes, slot: int, stop: StopRequest, _: Callable[[float], No
         except UserError as error:
             summary = {"status": "failed", "error": str(error), "exit_code": process.returncode}
             folder.write_summary(summary)
-        report_file.unlink(missing_ok=True)
 
 
 def _report_of(process: subprocess.Popen, folder: RunFolder, file: Path) -> dict[str, Any]:

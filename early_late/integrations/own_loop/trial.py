@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from torch import nn
 from early_late.dropout.scheduler import DropoutScheduler, NamedSchedule, as_patterns
 from early_late.dropout.sites import select_sites
 from early_late.gradients.statistics import GradientStats
-from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE
+from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE, REPORT_FILE
 
 SHORTEST_CUTOFF = 2  # steps: with fewer, early dropout would drop nothing
+SYSTEM = ("/proc/", "/sys/")  # whose files always look new
 
 
 @dataclass
@@ -29,8 +31,22 @@ class Record:
     schedulers: dict[int, DropoutScheduler] = field(default_factory=dict)
     gradients: dict[int, GradientStats] = field(default_factory=dict)  # by step
     report: dict[str, Any] = field(default_factory=dict)
-    report_file: Path | None = None  # where a script leaves that
-    is_in_study: bool = True
+    folder: Path | None = None  # of its run
+    runs_alone: bool = False  # a script that no study has started
+    # For a script: the files that it has opened to read, since this time.
+    files_read: set[str] = field(default_factory=set)
+    started: float = field(default_factory=time.time)
+
+    def note_open(self, event: str, arguments: tuple) -> None:
+        """An audit hook. Trials that run at once must not save and load under one name."""
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self.files_read.add(str(arguments[0]))
+
+    def files_read_back(self) -> list[str]:
+        paths = (Path(name).absolute() for name in list(self.files_read))
+        files = [path for path in paths if not str(path).startswith(SYSTEM) and path.is_file()]
+        fresh = [path for path in files if path.stat().st_mtime > self.started]
+        return sorted(str(path) for path in fresh if path.suffix != ".pyc")
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,6 +77,13 @@ class Trial:
         values = (f"{f.name}={object.__getattribute__(self, f.name)!r}" for f in fields(self))
         return f"Trial({', '.join(values)})"
 
+    @property
+    def output_dir(self) -> Path:
+        """A folder for this trial's own files, such as checkpoints. Outside a study, `.`."""
+        folder = self.record.folder / "files" if self.record.folder else Path()
+        folder.mkdir(exist_ok=True)
+        return folder
+
     def scheduler(self, model: nn.Module, total_steps: int, **options: Any) -> DropoutScheduler:
         """Call its `step()` after every update. Options: `shape`, `include` and `exclude`."""
         return DropoutScheduler(model, **self.scheduler_arguments(model, total_steps, **options))
@@ -69,7 +92,7 @@ class Trial:
         self, model: nn.Module, total_steps: int, **options: Any
     ) -> dict[str, Any]:
         """The same as keyword arguments, for a Lightning or Transformers `DropoutCallback`."""
-        if not self.record.is_in_study:
+        if self.record.runs_alone:
             return {"schedule": "none", "exclude": "*", "on_created": DropoutScheduler.close}
         if total_steps <= SHORTEST_CUTOFF:
             raise ValueError(f"total_steps={total_steps} is too few for a schedule. Train longer.")
@@ -111,6 +134,7 @@ class Trial:
             "steps_done": [(total, s.steps_done) for total, s in record.schedulers.items()],
             "stays_on": [name for watch in watches for name in watch.stays_on],
             "drops_only_in_head": any(watch.reaches_only_the_head for watch in watches),
+            "read_back": record.files_read_back(),
             "gradients": [{"step": step, **stats.row()} for step, stats in measured],
             "layers": [
                 {"step": step, "layer": name, "gde": own.gde, "gdv": own.gdv, "share": own.share}
@@ -119,8 +143,8 @@ class Trial:
             ],
         }
         is_first_rank = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
-        if record.report_file and is_first_rank:
-            record.report_file.write_text(json.dumps(record.report))
+        if record.folder and is_first_rank:
+            (record.folder / REPORT_FILE).write_text(json.dumps(record.report))
 
     def _cutoff_step(self, total_steps: int) -> int:
         return min(max(round(self.cutoff_share * total_steps), SHORTEST_CUTOFF), total_steps - 1)
@@ -132,11 +156,12 @@ def current_trial() -> Trial:
     if ENVIRONMENT_VARIABLE in os.environ:
         given = json.loads(os.environ[ENVIRONMENT_VARIABLE])
         trial = Trial(**given["trial"])
-        trial.record.report_file = Path(given["report_file"])
+        trial.record.folder = Path(given["folder"])
+        sys.addaudithook(trial.record.note_open)
         return trial
     print("early-late: no study, so seed 0, validation data and your own rates.", file=sys.stderr)
     trial = Trial(0, "validation", lr_factor=1.0, schedule="none", rate=0.0, cutoff_share=0.0)
-    trial.record.is_in_study = False
+    trial.record.runs_alone = True
     return trial
 
 

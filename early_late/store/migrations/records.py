@@ -128,6 +128,6 @@ def earlier_report(study: Path, trial: dict[str, Any]) -> dict[str, Any] | None:
     files = [latest / f"{name}-{digest([setting, trial['kind']])}.npy" for latest in versions[-1:]]
     if not (files and files[0].exists()):
         return None
-    unknown = dict.fromkeys(("steps_done", "stays_on", "gradients", "layers"), ())
+    unknown = dict.fromkeys(("steps_done", "stays_on", "gradients", "layers", "read_back"), ())
     report = {"scores": np.load(files[0]), "groups": None, "read": list(trial), "total_steps": 0}
     return report | unknown | {"drops_only_in_head": False}
