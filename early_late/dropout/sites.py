@@ -125,7 +125,7 @@ def select_sites(
                 raise ValueError(f"{pattern!r} matches no {kind} layer. The first are: {first}.")
     chosen = [site for site in found if is_chosen(site.name, include, exclude)]
     if not any(site.share for site in chosen):
-        raise ValueError("include and exclude leave nothing to schedule. Loosen them.")
+        raise NothingToSchedule("include and exclude leave nothing to schedule. Loosen them.")
     for site in chosen:
         if kind == "drop_connect" and is_parametrized(site.module, "weight"):
             raise ValueError(f"drop_connect cannot reach the parametrized {site.name}. Exclude it.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,13 @@ class GradientStats:
 
     def row(self) -> dict[str, float]:
         return asdict(self)
+
+    def layer_rows(self, step: int) -> list[dict[str, Any]]:
+        """The rows of layers.csv."""
+        return [
+            {"step": step, "layer": name, "gde": own.gde, "gdv": own.gdv, "share": own.share}
+            for name, own in self.layers.items()
+        ]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import PENGUINS, TINY, assert_same_run, plan_of, summary
+import torch
+from helpers import PENGUINS, TINY, assert_same_run, plan_of, summary, write_module
 from scipy import stats
 
 from early_late.config import packaged_options
@@ -130,9 +131,42 @@ def test_a_sweep_and_its_extension(run, refused):
     ]
     assert probed == (table["seed"] == 0).tolist()
 
+    assert "optimizer" not in torch.load(folder / "runs" / table["run"][0] / "checkpoint.pt")
+
     run("train", *SMALL, "schedule.cutoff_epoch=2", "output_dir=solo")
     assert_same_run("solo", folder / "runs" / table.query("cutoff_epoch == 2")["run"].iloc[0])
     assert "dropout.rate" in refused(*sweep, "dropout.rate=0.3", "study.values=[1]")
+
+
+@pytest.mark.usefixtures("no_launcher")
+def test_a_study_grows_and_its_runs_serve_another_metric(run):
+    sweep = ["sweep", *PENGUINS, "study.seeds=2", "study.references=[early]", "output_dir=out"]
+    first = run(*sweep, "study.values=[1]", "schedule.cutoff_epoch=2")
+    assert "in roughly" in first and "Δ from early, cutoff 2" in first
+    grown = run(*sweep, "study.values=[0.5]", "schedule.cutoff_epoch=2", "task.metric=loss")
+    assert "2 runs to train, 2 already done" in grown
+    table = pd.read_csv("out/results.csv").pivot(index="seed", columns="cutoff_epoch")["test_loss"]
+    assert list(table.columns) == [0.5, 1, 2]
+    lowest = min(stats.ttest_rel(table[cutoff], table[2]).pvalue for cutoff in (0.5, 1))
+    assert f" {min(1, 2 * lowest):.3f} " in grown  # one correction for the arms of both commands
+
+
+@pytest.mark.usefixtures("no_launcher")
+def test_diagnose_tries_the_users_schedule_and_reuses_runs_for_another_metric(run):
+    name = write_module("def pulse(step, rate, period):\n    return rate * (step % period == 0)")
+    own = [f"schedule._target_={name}.pulse", "schedule.period=2"]
+    options = [*PENGUINS, *own, "diagnose.lr_factors=[]", "diagnose.max_runs=12", "output_dir=out"]
+    options += ["dropout.rate=0.8", "optimizer.lr=0.03", "dataset.test_fraction=0.3"]
+    printed = run("diagnose", *options)
+    verdict = json.loads(Path("out/verdict.json").read_text())
+    assert verdict["tested"]["schedule"] == "pulse" and "GDE at" not in printed
+    run(*shlex.split(verdict["command"])[1:], "dry_run=true")
+
+    again = run("diagnose", *options, "task.metric=loss")
+    assert "Finding the regime: 0 runs to train" in again
+    arms = json.loads(Path("out/verdict.json").read_text())["arms"]
+    [folder] = Path("out/tuning").glob("*-none-seed0-*")
+    assert arms[0]["scores"]["0"] == pytest.approx(summary(folder)["test_loss"])
 
 
 @pytest.mark.usefixtures("no_launcher")

@@ -136,11 +136,7 @@ class Trial:
             "drops_only_in_head": any(watch.reaches_only_the_head for watch in watches),
             "read_back": record.files_read_back(),
             "gradients": [{"step": step, **stats.row()} for step, stats in measured],
-            "layers": [
-                {"step": step, "layer": name, "gde": own.gde, "gdv": own.gdv, "share": own.share}
-                for step, stats in measured
-                for name, own in stats.layers.items()
-            ],
+            "layers": [row for step, stats in measured for row in stats.layer_rows(step)],
         }
         is_first_rank = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
         if record.folder and is_first_rank:
