@@ -57,6 +57,7 @@ def test_python_examples_run(program):
 def test_commands_run(run, monkeypatch, tmp_path, command):
     """Those that would train go as far as a dry run, which checks them and times real steps."""
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     monkeypatch.setattr(sys, "argv", ["early-late"])
     for name, code in FILE_BLOCKS.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -85,12 +86,15 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         )
     if "outputs/late" in command and "schedule=late" not in command:
         run("train", *TINY, "output_dir=outputs/late")
+    if "report outputs/control" in command:
+        for schedule in ("none", "early"):
+            run("train", *TINY, f"schedule={schedule}", f"output_dir=outputs/control/{schedule}")
     if "reviews.csv" in command:
         write_reviews_and_encoder(re.search(r"tokenizer=(\S+)", command)[1])
         run(*words, "optimizer.lr=0.01", "output_dir=reviews")
         assert summary("reviews")["test_accuracy"] > 90
     elif words[0] in ("train", "sweep", "diagnose") and "--cfg" not in words:
-        assert "runs to train" in run(*words, "dry_run=true")
+        assert "runs to train" in run(words[0], "dry_run=true", *words[1:])
     else:
         assert run(*words)
 

@@ -23,7 +23,7 @@ Commands
 
 Examples
   early-late train
-  early-late sweep dry_run=true
+  early-late sweep study.seeds=5 -- python train.py
   early-late diagnose dataset=folder dataset.root=photos model=vit_micro
 
 Options
@@ -53,15 +53,15 @@ Keys, with their defaults
 @ epochs batch_size max_piece_size optimizer.lr model.checkpoint ema_decay seed device
 """,
     "sweep": """\
-Usage: early-late sweep [study=NAME] [key=value ...]
+Usage: early-late sweep [study=NAME] [key=value ...] [-- COMMAND]
 
-Vary a setting over paired seeds, and compare each arm with no dropout.
+Vary a setting over paired seeds, and compare each arm with the baseline.
 The keys of `early-late train --help` set the recipe that all arms share.
 
 Examples
   early-late sweep dry_run=true
   early-late sweep study=rate study.seeds=5 'study.values=[0.05,0.1,0.3]'
-  early-late sweep study=late
+  early-late sweep study.seeds=5 -- python train.py
 
 Groups
 @ study
@@ -71,10 +71,10 @@ Keys that each study sets for itself, with the defaults for a study of your own
 @ study.schedules study.references study.tune_key study.tune_values
 
 Keys, with their defaults
-@ study.seeds study.metric study.tune_seeds
+@ study.seeds study.metric study.tune_seeds study.lr_factors resume
 """,
     "diagnose": """\
-Usage: early-late diagnose [key=value ...]
+Usage: early-late diagnose [key=value ...] [-- COMMAND]
 
 Tune the learning rate, find out whether the model underfits or overfits, search
 for the best early or late dropout, and confirm it on fresh seeds.
@@ -83,11 +83,11 @@ The keys of `early-late train --help` choose the model, the data and the recipe.
 Examples
   early-late diagnose dry_run=true
   early-late diagnose dataset=folder dataset.root=photos model=vit_micro
-  early-late diagnose task.metric=balanced_accuracy diagnose.max_runs=30
+  early-late diagnose diagnose.max_runs=30 -- python train.py
 
 Keys, with their defaults
 @ diagnose.max_runs diagnose.seeds diagnose.search_seeds diagnose.lr_factors
-@ diagnose.rate_factors diagnose.cutoff_shares task.metric
+@ diagnose.rate_factors diagnose.cutoff_shares task.metric resume
 """,
     "report": """\
 Usage: early-late report DIR... [key=value ...]

@@ -86,7 +86,7 @@ def _notes_on_varied(recipe: Recipe, study: StudyConfig) -> list[str]:
     for key, name in lists.items():
         if key == "schedule":
             notes += recipe.notes_on_unused(["study.schedules"], f"study.{name} names them.")
-        elif key:
+        elif key and set(study.references).isdisjoint(study.schedules or []):  # or those use it
             keys = [key, *overruling([key]), *([SHARE_KEYS[key]] if key in SHARE_KEYS else [])]
             notes += recipe.notes_on_unused(keys, f"the study varies it, over study.{name}.")
     return notes

@@ -144,7 +144,7 @@ def test_a_study_grows_and_its_runs_serve_another_metric(run):
     first = run(*sweep, "study.values=[1]", "schedule.cutoff_epoch=2")
     assert "in roughly" in first and "Δ from early, cutoff 2" in first
     grown = run(*sweep, "study.values=[0.5]", "schedule.cutoff_epoch=2", "task.metric=loss")
-    assert "2 runs to train, 2 already done" in grown
+    assert "Training: 2 runs to train" in grown
     table = pd.read_csv("out/results.csv").pivot(index="seed", columns="cutoff_epoch")["test_loss"]
     assert list(table.columns) == [0.5, 1, 2]
     lowest = min(stats.ttest_rel(table[cutoff], table[2]).pvalue for cutoff in (0.5, 1))

@@ -18,6 +18,7 @@ from early_late.gradients.statistics import GradientStats
 from early_late.integrations.own_loop import ENVIRONMENT_VARIABLE, REPORT_FILE
 
 SHORTEST_CUTOFF = 2  # steps: with fewer, early dropout would drop nothing
+CLOCK_MARGIN = 1  # seconds, by which a file's time may lag
 SYSTEM = ("/proc/", "/sys/")  # whose files always look new
 
 
@@ -45,7 +46,7 @@ class Record:
     def files_read_back(self) -> list[str]:
         paths = (Path(name).absolute() for name in list(self.files_read))
         files = [path for path in paths if not str(path).startswith(SYSTEM) and path.is_file()]
-        fresh = [path for path in files if path.stat().st_mtime > self.started]
+        fresh = [path for path in files if path.stat().st_mtime > self.started - CLOCK_MARGIN]
         return sorted(str(path) for path in fresh if path.suffix != ".pyc")
 
 
