@@ -26,7 +26,7 @@ from early_late.launch.placing import claim
 from early_late.launch.runner import train_job
 from early_late.launch.speed import group_runs
 from early_late.launch.stopping import StopRequest
-from early_late.launch.worker import Job
+from early_late.launch.worker import FULL_PROGRESS, Job
 from early_late.training.spec import RunSpec
 
 SAVE_SECONDS = 60  # how long workers get to save after a signal
@@ -57,8 +57,14 @@ def launch(
     for job in jobs:
         (folder / f"{job.number}.job").write_bytes(pickle.dumps(job))
     with StopRequest() as stop, progress_bar() as bar:
-        _Supervisor(jobs, work, launcher, folder, stop, bar, title).run()
-    if all(job.status.state == "ended" and not job.status.error for job in jobs):
+        supervisor = _Supervisor(jobs, work, launcher, folder, stop, bar, title)
+        supervisor.run()
+    failed = [job for job in jobs if supervisor.error_of(job)]
+    for job in failed:
+        for run in job.runs:
+            if not (run.folder.is_final() or run.folder.is_busy()):
+                run.folder.mark_failed(supervisor.error_of(job))
+    if not failed:
         shutil.rmtree(folder, ignore_errors=True)  # otherwise its log says what went wrong
 
 
@@ -83,19 +89,15 @@ class _Supervisor:
         while queue:
             batch = queue.pop(0)
             self._launch(batch)
-            suspects, waiting = _in_state("started", batch), _in_state("waiting", batch)
-            if self.on_slurm or len(batch) in (1, len(waiting)):
-                for job in suspects + waiting:
-                    _fail(job.runs, f"Its job was killed or never ran: see {short(self.log)}")
-            else:
+            waiting, suspects, _ = self._by_state(batch)
+            if not self.on_slurm and len(batch) not in (1, len(waiting)):
                 # One dead worker stops a whole pool. Alone, only the job at fault dies again.
-                if waiting:
-                    queue.append(waiting)
-                queue += [[job] for job in suspects]
-        for job in self.jobs:
-            if job.status.error:  # most runs have recorded a reason of their own
-                silent = [run for run in job.runs if run.folder.summary()["status"] != "failed"]
-                _fail(silent, job.status.error)
+                queue += [jobs for jobs in (waiting, *([job] for job in suspects)) if jobs]
+
+    def error_of(self, job: Job) -> str:
+        answer = self.folder / f"{job.number}.ended"
+        killed = f"Its job was killed or never ran: see {short(self.log)}"
+        return answer.read_text() if answer.exists() else killed
 
     def _launch(self, batch: list[Job]) -> None:
         command = self._command(batch)
@@ -146,7 +148,7 @@ class _Supervisor:
     def _wait(self, batch: list[Job], process: subprocess.Popen) -> None:
         """Until the jobs have ended, or nothing is left that could end them."""
         ask_at = 0.0
-        while not self.stop and len(_in_state("ended", batch)) < len(batch):
+        while not self.stop and len(self._by_state(batch)[2]) < len(batch):
             if not self.on_slurm:
                 # Workers may outlive the launcher.
                 if process.poll() is not None and not self._any_training():
@@ -162,24 +164,30 @@ class _Supervisor:
                 elif has_exited:
                     break
             time.sleep(0.1 + len(self.jobs) / 2000)
-            self._read_statuses()
-        self._read_statuses()
+            self._show_progress()
 
-    def _read_statuses(self) -> None:
-        for job in self.jobs:
-            if job.status.state != "ended":
-                job.read_status(self.folder)
-        done = sum(len(job.runs) for job in _in_state("ended", self.jobs))
+    def _by_state(self, jobs: list[Job]) -> tuple[list[Job], list[Job], list[Job]]:
+        """Those that wait, those that have started, and those that have ended."""
+        files = {path.name for path in self.folder.iterdir()}
+        waiting = [job for job in jobs if f"{job.number}.started" not in files]
+        ended = [job for job in jobs if f"{job.number}.ended" in files]
+        others = {job.number for job in (*waiting, *ended)}
+        return waiting, [job for job in jobs if job.number not in others], ended
+
+    def _show_progress(self) -> None:
+        _, started, ended = self._by_state(self.jobs)
+        done = sum(len(job.runs) for job in ended)
         passed_a_fifth = 5 * done // self.total > 5 * self.done // self.total
         if passed_a_fifth and done < self.total and not console.is_terminal:
             say(f"{done}/{self.total} runs done")
-        self.done = done
-        share = sum(len(job.runs) * job.status.progress for job in self.jobs)
-        self.bar.update(self.task, completed=share, description=f"{self.title} {done}/{self.total}")
+        self.done, work = done, float(done)
+        for job in started:
+            progress = (self.folder / f"{job.number}.started").stat().st_size
+            work += len(job.runs) * progress / FULL_PROGRESS
+        self.bar.update(self.task, completed=work, description=f"{self.title} {done}/{self.total}")
 
     def _any_training(self) -> bool:
-        self._read_statuses()
-        return any(job.runs[0].folder.is_busy() for job in _in_state("started", self.jobs))
+        return any(job.runs[0].folder.is_busy() for job in self._by_state(self.jobs)[1])
 
     def _end_processes(self, process: subprocess.Popen) -> None:
         with suppress(ProcessLookupError, PermissionError):  # the group may be gone already
@@ -193,16 +201,6 @@ class _Supervisor:
     def _slurm_ids(self) -> list[str]:
         submitted = self.folder.glob(".submitit/*/*_submitted.pkl")
         return sorted({path.name.split("_")[0] for path in submitted})
-
-
-def _in_state(state: str, jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if job.status.state == state]
-
-
-def _fail(runs: list, reason: str) -> None:
-    for run in runs:
-        if not (run.folder.is_final() or run.folder.is_busy()):
-            run.folder.mark_failed(reason)
 
 
 def _any_queued(ids: list[str]) -> bool:
