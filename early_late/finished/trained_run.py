@@ -18,6 +18,7 @@ from early_late.dropout.sites import find_sites, mark_included_rates
 from early_late.finished.reopen import RESTORE_ADVICE, finished_run, load_trained_weights, reopen
 from early_late.models.build import build_model, call
 from early_late.models.weights import sample_outputs
+from early_late.store.folder import GRADIENT_COLUMNS
 from early_late.tasks.task import tensor_of
 
 
@@ -62,5 +63,7 @@ def open_trained(path: Path, words: Sequence[str]) -> TrainedRun:
         # The margin is for the rounding of another device.
         if not (sample_outputs(model.eval(), inputs) - expected).norm() <= 0.01 * expected.norm():
             raise UserError(f"The model of {path} no longer computes the same.\n{RESTORE_ADVICE}")
-    epochs, gradients = (pd.read_csv(path / name) for name in ("epochs.csv", "gradients.csv"))
+    # The same rows as in the CSV files, but the checkpoint has a checksum.
+    epochs = pd.DataFrame(checkpoint["epochs"])
+    gradients = pd.DataFrame(checkpoint["gradients"], columns=GRADIENT_COLUMNS)
     return TrainedRun(model.eval(), preprocessing["classes"], epochs, gradients, preprocessing)
