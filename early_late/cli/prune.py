@@ -24,8 +24,6 @@ def prune(paths: list[Path], overrides: list[str], output_dir: str | None, draws
     paths = list(dict.fromkeys(path.resolve() for path in paths))
     if len(paths) > MAX_RUNS or not 1 <= draws <= MAX_DRAWS:
         raise UserError(f"prune takes up to {MAX_RUNS} runs, and draws from 1 to {MAX_DRAWS:,}.")
-    if output_dir:
-        Outputs(output_path(output_dir), "prune").check(["prune.csv", "prune.png", "prune.pdf"])
     names = [re.sub(r"-[0-9a-f]{10}$", "", path.name) for path in paths]  # without the hash
     if len(set(names)) < len(names):
         names = list(map(short, paths))

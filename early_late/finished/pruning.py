@@ -78,10 +78,8 @@ def _last_hidden_layer(
 ) -> tuple[nn.Linear, np.ndarray, np.ndarray]:
     """The output layer, its inputs on the held-out data, and their labels."""
     held_out = loader.data.held_out
-    refusal = UserError(
-        f"{loader.run.label} has no hidden linear layer with ReLU right before its output "
-        "layer, so it has no such units to prune. model=mlp and model=cnn have one."
-    )
+    needed = "hidden linear layer with ReLU right before its output layer"
+    refusal = UserError(f"{loader.run.label} has no {needed}. model=mlp and model=cnn have one.")
     if not held_out.classes:
         raise UserError("prune measures accuracy, so it takes classification runs only.")
     layers = list(map(model.get_submodule, called_layers(model, loader.data.example[0])[-2:]))
