@@ -2,15 +2,15 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from early_late.base.console import say_unwrapped, short, show_location, show_notes
 from early_late.base.errors import UserError
 from early_late.base.files import output_path
-from early_late.config.compose import Composer, check_sweeper, output_dir_of
+from early_late.config.compose import Composer, output_dir_of
 from early_late.config.schema import COMMAND_KEYS, MAX_RUNS
 from early_late.launch.callbacks import around_command
 from early_late.launch.estimate import show_dry_run
@@ -21,25 +21,23 @@ from early_late.store.identity import folder_name
 from early_late.training.prepare import prepare
 from early_late.training.prepare_parts import ScheduleOptions
 
-LAUNCH_KEYS = (*COMMAND_KEYS, "hydra.launcher", "hydra.callbacks", "hydra.job.env_set")
+HYDRA_KEYS = ("hydra.launcher", "hydra.sweeper._target_", "hydra.callbacks", "hydra.job.env_set")
 
 
 def multirun(composer: Composer) -> int:
-    jobs = _jobs(composer)
-    raw = jobs[0][0].raw
+    raw = next(_jobs(composer))[0].raw
     launcher = choose_launcher(raw)
     runs, schedule_options = [], ScheduleOptions()
-    while jobs:  # taken off the list, since a composed config is large
-        job, seeds = jobs.pop(0)
-        _refuse_other_launch_settings(raw, job.raw)
+    for job, seeds in _jobs(composer):
+        for key in (*COMMAND_KEYS, *HYDRA_KEYS):
+            # As text, which is not resolved: a launcher's folder may hold the time of day.
+            if str(OmegaConf.select(raw, key)) != str(OmegaConf.select(job.raw, key)):
+                raise UserError(f"The runs differ in {key}. Set one value on the command line.")
         config = job.config()
         schedule_options.keep_known(config)
         run = prepare(config, launcher.gpu_on_cluster)
         run.overrides = job.overrides
-        if seeds:
-            runs += [run.with_seed(seed, bool(run.config.gde.enabled)) for seed in seeds]
-        else:
-            runs.append(run)
+        runs += [run.with_seed(seed, bool(run.config.gde.enabled)) for seed in seeds] or [run]
     schedule_options.refuse_unknown()
 
     default = folder_name("multirun", runs[0].label, runs[0].config.dataset.name)
@@ -67,20 +65,17 @@ def multirun(composer: Composer) -> int:
     return 1 if failed else 0
 
 
-def _jobs(composer: Composer) -> list[tuple[Composer, list[int]]]:
+def _jobs(composer: Composer) -> Iterator[tuple[Composer, list[int]]]:
     """Each config of the grid with its seeds, so that it is composed and checked only once."""
-    jobs, count = [], 0
-    for overrides, own_seeds in _by_config(composer.expand(composer.overrides)).items():
+    grid = composer.expand(composer.overrides)
+    for overrides, own_seeds in _by_config(grid).items():
         job = replace(composer, overrides=list(overrides))
-        check_sweeper(job.raw)
-        # Each experiment may bring its own sweeps.
-        for more, file_seeds in _by_config(composer.expand(job.swept_in_files())).items():
-            seeds = own_seeds or file_seeds
-            jobs.append((replace(job, overrides=[*more, *overrides]) if more else job, seeds))
-            count += len(seeds) or 1
-        if count > MAX_RUNS:
+        in_files = composer.expand(job.swept_in_files())  # each experiment may bring its own
+        if len(grid) * len(in_files) > MAX_RUNS:
             raise UserError(f"A multirun takes up to {MAX_RUNS:,} runs. Sweep fewer values.")
-    return jobs
+        for more, file_seeds in _by_config(in_files).items():
+            whole = replace(job, overrides=[*more, *overrides]) if more else job
+            yield whole, own_seeds or file_seeds
 
 
 def _by_config(jobs: list[list[str]]) -> dict[tuple[str, ...], list[int]]:
@@ -91,17 +86,3 @@ def _by_config(jobs: list[list[str]]) -> dict[tuple[str, ...], list[int]]:
         others = tuple(override for override in overrides if override not in of_seed)
         seeds.setdefault(others, []).extend(int(o.removeprefix("seed=")) for o in of_seed)
     return seeds
-
-
-def _refuse_other_launch_settings(first: DictConfig, other: DictConfig) -> None:
-    def as_written(config: DictConfig, key: str) -> Any:
-        """Not resolved, since a launcher's folder may hold the time of day."""
-        value = OmegaConf.select(config, key)
-        return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
-
-    for key in LAUNCH_KEYS:
-        if as_written(first, key) != as_written(other, key):
-            raise UserError(
-                f"The runs differ in {key}, but one command has only one. "
-                "Set it on the command line, or use a command for each."
-            )

@@ -3,6 +3,7 @@
 training/prepare.py fills in the nulls, once it knows the data and the model.
 """
 
+from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
@@ -19,14 +20,11 @@ def adapted_defaults(raw: DictConfig) -> dict[str, Any]:
     model = raw.get("model")
     if isinstance(model, DictConfig) and is_pretrained(model):
         return _for_finetuning(raw)
-    return _for_mlp_on_table(raw.hydra.runtime.choices)
-
-
-def _for_mlp_on_table(choices: DictConfig) -> dict[str, Any]:
-    """A smaller model, since the recipe for images learns a small, noisy table by heart."""
+    choices = raw.hydra.runtime.choices
     is_whole_recipe = choices.get("experiment") in packaged_options("experiment")
     if choices.get("dataset") != "table" or choices.get("model") != "mlp" or is_whole_recipe:
         return {}
+    # A smaller model, since the recipe for images learns a small, noisy table by heart.
     defaults: dict[str, Any] = {"model": {"depth": 2}}
     if choices.get("optimizer") == "adamw":
         defaults["optimizer"] = {"weight_decay": None}
@@ -71,7 +69,8 @@ def _for_finetuning(raw: DictConfig) -> dict[str, Any]:
 def inputs_of_weights(model: Any) -> tuple[int, list[float], list[float]] | None:
     """The image size, mean and standard deviation that the weights were trained with."""
     name = model.get("name")
-    try:
+    # Building the model will explain an unknown name.
+    with suppress(AttributeError, ValueError, RuntimeError, OSError):
         if model["_target_"].endswith("from_timm"):
             import timm
 
@@ -85,6 +84,4 @@ def inputs_of_weights(model: Any) -> tuple[int, list[float], list[float]] | None
 
             transform = get_model_weights(name).DEFAULT.transforms()
             return transform.crop_size[0], list(transform.mean), list(transform.std)
-    except (AttributeError, ValueError, RuntimeError, OSError):
-        pass  # the name is unknown, which building the model will explain
     return None

@@ -1,18 +1,18 @@
 """From overrides and YAML files to a checked, typed config, through Hydra."""
 
 import copy
+import math
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from early_late.base.errors import UserError
 from early_late.config import CONF, GROUPS, WITH_CUSTOM, packaged_options, user_files
 from early_late.config.adapted import adapted_defaults
-from early_late.config.messages import plain_errors, unsupported_sweeper
+from early_late.config.messages import UNSUPPORTED, plain_errors
 from early_late.config.overrides import key_of, make_override
 from early_late.config.schema import MAX_RUNS, MISSING, PARTS, CommandConfig, overruling
 
@@ -30,6 +30,7 @@ from early_late.config.schema import MAX_RUNS, MISSING, PARTS, CommandConfig, ov
 ConfigStore.instance().store(name="schema", node=CommandConfig().as_tree())
 # Setting one of these changes which YAML files and defaults apply.
 COMPOSED_KEYS = (*GROUPS, "model.name", "model.pretrained")
+SCHEDULE_KEYS = ("schedule", "schedule.name", "schedule._target_")  # each chooses the schedule
 # These always exist, so Hydra would refuse the plus sign that its users add by habit.
 NEEDLESS_PLUS = r"^\+(?=experiment=|study=|task=|\w+\._target_=)"
 
@@ -42,6 +43,7 @@ class Composer:
     config_dir: Path | None = None
     config_name: str | None = None
     upgrade: Callable[[dict], dict] = dict  # for a config.yaml that an earlier release stored
+    _variants: dict[tuple[str, ...], "Composer"] = field(default_factory=dict, init=False)
 
     @cached_property
     def raw(self) -> DictConfig:
@@ -71,37 +73,33 @@ class Composer:
 
         A file that repeats a default changes nothing, since a run's config.yaml lists every key.
         """
-
-        def is_set(key: str) -> bool:
-            if key == "schedule":
-                parts = ("schedule.name", "schedule._target_")
-                return key in self._overridden or any(map(is_set, parts))
-            return key in self._overridden or value_in(self, key) != value_in(self._packaged, key)
-
-        def value_in(composer: Composer, key: str) -> Any:
-            where = f"hydra.runtime.choices.{key}" if key in GROUPS else key
-            return OmegaConf.select(composer.raw, where, throw_on_resolution_failure=False)
-
-        values = {key: value_in(self, key) for key in keys if is_set(key)}
-        if "schedule" in values:  # a target or a name may have replaced the group's option
+        values = {key: self._value_of(key) for key in keys if self._is_set(key)}
+        if "schedule" in keys and any(map(self._is_set, SCHEDULE_KEYS)):
             values["schedule"] = self.config().schedule.name
         return values
 
     def swept_in_files(self) -> list[str]:
         """The sweeps under hydra.sweeper.params, as overrides. A real override wins over one."""
-        params = self.raw.hydra.sweeper.params or {}
+        params = self.raw.hydra.sweeper.get("params") or {}
         return [f"{key}={params[key]}" for key in params if key_of(key) not in self._overridden]
 
     def expand(self, overrides: list[str]) -> list[list[str]]:
-        """The overrides of each job of a multirun, from Hydra's own sweeper."""
-        if not overrides:
-            return [[]]
+        """The overrides of each job of a multirun: every combination, in Hydra's order."""
+        choices: dict[str, list[str]] = {}
         with self._initialized():
             parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-            parsed = parser.parse_overrides(overrides)
-            _refuse_too_many(parsed)
-            [jobs] = BasicSweeper.split_arguments(parsed, max_batch_size=None)
-        return [list(job) for job in jobs]
+            for override in parser.parse_overrides(overrides):
+                key = override.get_key_element()
+                # As in Hydra, the last override of a key wins, whereas `train` would merge dicts.
+                if any(choice.startswith(f"{key}={{") for choice in choices.get(key, [])):
+                    raise UserError(
+                        f"{key} is given twice, and under -m its first dict would be lost. "
+                        "Name each key in full, as in dropout.rate=0.2,0.3."
+                    )
+                choices[key] = [f"{key}={value}" for value in _values_of(override)]
+        if not 0 < math.prod(map(len, choices.values())) <= MAX_RUNS:
+            raise UserError(f"A multirun takes 1 to {MAX_RUNS:,} runs. Change the swept values.")
+        return [list(job) for job in product(*choices.values())]
 
     @contextmanager
     def hydra_arguments(self) -> Iterator[tuple[Path, str, list[str]]]:
@@ -117,11 +115,11 @@ class Composer:
                 yield CONF, "config", overrides
                 return
             folder = (self.config_dir or Path()).expanduser().resolve()
+            primary = self.upgrade(user_files.read_primary(folder, self.config_name))
             with tempfile.TemporaryDirectory() as staging:
-                keys = set(map(key_of, overrides))
-                name = user_files.stage(folder, self.config_name, Path(staging), keys, self.upgrade)
+                user_files.stage(folder, primary, Path(staging), set(map(key_of, overrides)))
                 search = make_override("hydra.searchpath", [f"file://{CONF}", f"file://{folder}"])
-                yield Path(staging), name, [*overrides, search]
+                yield Path(staging), "primary", [*overrides, search]
 
     @contextmanager
     def _initialized(self) -> Iterator[tuple[str, list[str]]]:
@@ -135,9 +133,7 @@ class Composer:
         """The same command with these group options or targets."""
         if not choices:
             return self
-        replaced = set(choices)
-        if "schedule" in choices:
-            replaced |= {"schedule.name", "schedule._target_"}
+        replaced = [*choices, *SCHEDULE_KEYS] if "schedule" in choices else choices
         kept = [override for override in self.overrides if key_of(override) not in replaced]
         # The plus signs let a study vary an option that a model's YAML file does not list.
         keys = {key: f"++{key}" if key.startswith("model.") else key for key in choices}
@@ -145,6 +141,15 @@ class Composer:
         if overrides not in self._variants:
             self._variants[overrides] = replace(self, overrides=list(overrides))
         return self._variants[overrides]
+
+    def _is_set(self, key: str) -> bool:
+        return key in self._overridden or self._value_of(key) != self._packaged._value_of(key)
+
+    def _value_of(self, key: str) -> Any:
+        if key == "schedule":  # a user's file may hold one of our schedules
+            key = "schedule.name"
+        where = f"hydra.runtime.choices.{key}" if key in GROUPS else key
+        return OmegaConf.select(self.raw, where, throw_on_resolution_failure=False)
 
     @property
     def _overridden(self) -> set[str]:
@@ -159,23 +164,13 @@ class Composer:
         groups = [group for group in GROUPS if choices.get(group) in packaged_options(group)]
         return Composer([f"{group}={choices[group]}" for group in groups if group != "schedule"])
 
-    @cached_property
-    def _variants(self) -> dict[tuple[str, ...], "Composer"]:
-        return {}
 
-
-def _refuse_too_many(overrides: list[Override]) -> None:
-    """The sweeper would list a range of any length."""
-    count = 1
-    for sweep in (override for override in overrides if override.is_sweep_override()):
-        if not sweep.is_discrete_sweep():
-            raise UserError(
-                f"{sweep.input_line} has no list of values, so it needs another sweeper. "
-                "Only Hydra's basic sweeper works here: give a,b,c or range(a,b)."
-            )
-        count *= len(list(islice(sweep.sweep_string_iterator(), MAX_RUNS + 1)))
-    if not 0 < count <= MAX_RUNS:
-        raise UserError(f"A multirun takes 1 to {MAX_RUNS:,} runs. Change the swept values.")
+def _values_of(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not override.is_discrete_sweep():
+        raise UserError(f"{override.input_line} {UNSUPPORTED}")
+    return list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))  # a range may be huge
 
 
 def typed_config(raw: DictConfig) -> CommandConfig:
@@ -190,8 +185,8 @@ def typed_config(raw: DictConfig) -> CommandConfig:
             is_section = OmegaConf.is_config(node)
             values[key] = OmegaConf.to_container(node, resolve=True) if is_section else node
         for group in PARTS:
-            chosen = raw.hydra.runtime.choices.get(group)
-            values[group] = _sort_options(group, values.get(group, {}), chosen)
+            if isinstance(values.get(group), dict):  # the schema will refuse anything else
+                _sort_options(group, values[group], raw.hydra.runtime.choices.get(group))
         # Merging into a fresh schema also refuses the keys that a plus sign let through.
         merged = OmegaConf.unsafe_merge(OmegaConf.structured(CommandConfig), values)
         config = cast(CommandConfig, OmegaConf.to_object(merged))
@@ -199,14 +194,11 @@ def typed_config(raw: DictConfig) -> CommandConfig:
     return config
 
 
-def _sort_options(group: str, section: Any, chosen: str | None) -> Any:
+def _sort_options(group: str, section: dict[str, Any], chosen: str | None) -> None:
     """Name a part, and move the keys that the schema lacks into its `options`."""
-    if not isinstance(section, dict):
-        return section  # the schema will refuse it
     section["name"] = _name_of_part(section, chosen, packaged_options(group))
     known = {entry.name for entry in fields(getattr(CommandConfig(), group))} - {"options"}
-    options = {key: section.pop(key) for key in list(section) if key not in known}
-    return section | {"options": options}
+    section["options"] = {key: section.pop(key) for key in list(section) if key not in known}
 
 
 def _name_of_part(section: dict[str, Any], chosen: str | None, packaged: list[str]) -> Any:
@@ -226,7 +218,7 @@ def _name_of_part(section: dict[str, Any], chosen: str | None, packaged: list[st
 def check_sweeper(raw: DictConfig) -> None:
     name = raw.hydra.sweeper._target_.rpartition(".")[2]
     if name != "BasicSweeper":
-        raise UserError(unsupported_sweeper(name))
+        raise UserError(f"The sweeper {name} {UNSUPPORTED}")
 
 
 def output_dir_of(raw: DictConfig, mode: str) -> str | None:

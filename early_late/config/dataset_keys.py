@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-from early_late.base.errors import UserError
 from early_late.config.settings import (
     FRACTION,
     NOT_NEGATIVE,
@@ -22,6 +21,7 @@ reading = partial(argument, in_identity=False)
 
 @dataclass
 class DatasetConfig(Part):
+    OUR_TARGET = "early_late.data.datasets.{name}"
     evaluate_on: str = setting("test", "Or `validation`.", one_of("test", "validation"))
     train_size: int | None = setting(None, "Train on only this many examples.", POSITIVE)
     train_eval_size: int | None = setting(None, "Examples for the train metrics.", POSITIVE)
@@ -80,10 +80,3 @@ class DatasetConfig(Part):
 
     # Text
     context: int | None = argument(32, "Bytes in a window of text.", between(1, 1_000_000))
-
-    def our_target(self) -> str:
-        return f"early_late.data.datasets.{self.name}"
-
-    def check(self) -> None:
-        if (self.mean is None) != (self.std is None):
-            raise UserError("Give both dataset.mean and dataset.std, or neither.")

@@ -4,7 +4,6 @@ A target gets the options in its config, and each of the `facts` about the run (
 `num_classes` and so on) that its signature lists.
 """
 
-import difflib
 import inspect
 import pkgutil
 import sys
@@ -12,24 +11,44 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from hydra.utils import instantiate
 
-from early_late.base.errors import UserError, first_line
+from early_late.base.errors import UserError, as_user_error, first_line
 from early_late.base.files import import_from_working_folder
 from early_late.base.randomness import python_and_numpy_kept, seeded
 from early_late.config import packaged_options
-from early_late.config.schema import Config, flatten
+from early_late.config.messages import unknown_key
 from early_late.config.settings import Part
 
 IMPORTED_AT: dict[str, float] = {}  # for each target, when this process began to import it
 
 
+def find_target(group: str, path: str) -> Callable[..., Any]:
+    import_from_working_folder()
+    module, opening = path.partition(".")[0], f"Cannot load {group}._target_={path}"
+    advice = "\nPut the class or function in a file in the working folder, and write my_file.Name."
+    if module == "early_late":  # the path comes from the part's name
+        advice = f"\nChoose a {group} from {', '.join(packaged_options(group))}."
+    with as_user_error(opening, advice):
+        if module == "__main__":  # nor could its code be hashed
+            raise ImportError("workers cannot import from a notebook or a running script.")
+        if module in sys.stdlib_module_names:
+            raise UserError(f"{opening}: {module} is part of Python. Give your file another name.")
+        if path not in IMPORTED_AT or module not in sys.modules:
+            IMPORTED_AT[path] = time.time()
+            # Seeded, so that what a file draws as it loads is the same in every process.
+            with python_and_numpy_kept(), seeded(0):
+                pkgutil.resolve_name(path)
+        target = pkgutil.resolve_name(path)
+        if not (inspect.isroutine(target) or inspect.isclass(target)):
+            raise TypeError("it is neither a class nor a function.")
+    return target
+
+
 def bind(group: str, path: str, options: dict[str, Any], facts: dict[str, Any]) -> partial:
     """The target with its arguments filled in, ready to call. Nested targets are built here."""
-    signature = inspect.signature(find_target(group, path))
     if unknown := unknown_options(group, path, options):
         raise UserError(unknown_option_message(group, unknown[0]))
     for nested in nested_targets(options):
@@ -39,9 +58,43 @@ def bind(group: str, path: str, options: dict[str, Any], facts: dict[str, Any]) 
     except Exception as error:  # a nested target may raise anything
         cause = first_line(error.__cause__ or error)
         raise UserError(f"Cannot build an option of the {group}: {cause}") from error
-    for key in facts.keys() & signature.parameters.keys():
+    for key in facts.keys() & inspect.signature(bound.func).parameters.keys():
         bound.keywords.setdefault(key, facts[key])
     return bound
+
+
+def bind_part(group: str, part: Part, facts: dict[str, Any]) -> partial:
+    """Also pass the config fields that the target accepts."""
+    bound = bind(group, part.target_path, part.options, facts)
+    for key, value in _accepted_fields(group, part).items():
+        bound.keywords.setdefault(key, value)
+    return bound
+
+
+def _accepted_fields(group: str, part: Part) -> dict[str, Any]:
+    """A null leaves the target's default in place. **kwargs gets what the user has changed."""
+    parameters, accepted = parameters_of(group, part), {}
+    kwargs = part.arguments() if _takes_any(parameters) else []
+    for entry in fields(part):
+        key, value = entry.name, getattr(part, entry.name)
+        if key in parameters and key not in ("name", "options"):
+            if value is not None:
+                accepted[key] = value
+            elif parameters[key].default is inspect.Parameter.empty:
+                accepted[key] = entry.default
+        elif key in kwargs and value not in (None, entry.default):
+            accepted[key] = value
+    return accepted
+
+
+def parameters_of(group: str, part: Part) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(find_target(group, part.target_path)).parameters
+
+
+def unused_arguments(group: str, part: Part) -> list[str]:
+    """The schema's keys for this kind of part that this target does not take."""
+    taken = [*parameters_of(group, part), *_accepted_fields(group, part)]
+    return [key for key in part.arguments() if key not in taken]
 
 
 def unknown_options(group: str, path: str, options: dict[str, Any]) -> list[str]:
@@ -50,72 +103,7 @@ def unknown_options(group: str, path: str, options: dict[str, Any]) -> list[str]
 
 
 def unknown_option_message(group: str, key: str) -> str:
-    known = [name for name in flatten(Config().as_tree()) if name.startswith(f"{group}.")]
-    close = difflib.get_close_matches(f"{group}.{key}", known, n=1, cutoff=0.85)
-    hint = f"Did you mean {close[0]}?" if close else f"This {group} takes no such argument."
-    return f"Unknown key {group}.{key}. {hint}"
-
-
-def bind_part(group: str, part: Part, facts: dict[str, Any]) -> partial:
-    """The part's own settings are on offer too. A null leaves the target's default in place."""
-    parameters = parameters_of(group, part)
-    settings = {}
-    for entry in fields(part):
-        value = getattr(part, entry.name)
-        if entry.name in parameters and entry.name not in ("name", "options"):
-            if value is not None:
-                settings[entry.name] = value
-            elif parameters[entry.name].default is inspect.Parameter.empty:
-                settings[entry.name] = entry.default
-    bound = bind(group, part.target_path, part.options, settings | facts)
-    bound.keywords.update({key: getattr(part, key) for key in _passed_as_kwargs(group, part)})
-    return bound
-
-
-def parameters_of(group: str, part: Part) -> dict[str, inspect.Parameter]:
-    if part._target_ is None:
-        module, _, name = part.target_path.rpartition(".")
-        try:
-            getattr(import_module(module), name)
-        except (ImportError, AttributeError):
-            options = ", ".join(packaged_options(group))
-            raise UserError(
-                f"{group}.name={part.name} is unknown. Use one of {options}, or give a _target_."
-            ) from None
-    return dict(inspect.signature(find_target(group, part.target_path)).parameters)
-
-
-def unused_arguments(group: str, part: Part) -> list[str]:
-    """The schema's keys for this kind of part that this target does not take."""
-    parameters = parameters_of(group, part)
-    arguments = [entry.name for entry in fields(part) if entry.metadata.get("argument")]
-    taken = [*parameters, *_passed_as_kwargs(group, part)]
-    return [key for key in arguments if key not in taken]
-
-
-def find_target(group: str, path: str) -> Callable[..., Any]:
-    import_from_working_folder()
-    if path.partition(".")[0] in sys.stdlib_module_names:
-        raise UserError(f"{group}._target_={path} is part of Python. Give your file another name.")
-    try:
-        target = _imported(path)
-    except Exception as error:  # the user's file may raise anything
-        raise UserError(
-            f"Cannot load {group}._target_={path}: {first_line(error)}. It must name a class or "
-            "function, as my_file.Name does for my_file.py in the working folder."
-        ) from error
-    if not (inspect.isroutine(target) or inspect.isclass(target)):
-        raise UserError(f"{group}._target_={path} is neither a class nor a function.")
-    return target
-
-
-def _imported(path: str) -> Any:
-    if path in IMPORTED_AT and path.partition(".")[0] in sys.modules:
-        return pkgutil.resolve_name(path)
-    IMPORTED_AT[path] = time.time()
-    # Seeded, so that what a file draws as it loads is the same in every process.
-    with python_and_numpy_kept(), seeded(0):
-        return pkgutil.resolve_name(path)
+    return unknown_key(f"{group}.{key}", f"This {group} takes no such argument.")
 
 
 def nested_targets(value: Any) -> Iterator[str]:
@@ -126,16 +114,6 @@ def nested_targets(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from nested_targets(item)
-
-
-def _passed_as_kwargs(group: str, part: Part) -> list[str]:
-    """A target with **kwargs gets the arguments that the user has set, listed or not."""
-    if not _takes_any(parameters_of(group, part)):
-        return []
-    arguments = [entry for entry in fields(part) if entry.metadata.get("argument")]
-    return [
-        entry.name for entry in arguments if getattr(part, entry.name) not in (None, entry.default)
-    ]
 
 
 def _takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:

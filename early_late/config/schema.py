@@ -51,18 +51,17 @@ MODEL_KEYS = {
 
 @dataclass
 class TaskConfig(Part):
+    OUR_TARGET = "early_late.tasks.{name}.{Name}"
     name: str = setting("", "Set by the group, or else by the dataset.")
     metric: str | None = setting(None, "What is compared. Null: `accuracy`, `mse` or `loss`.")
     class_weights: Any = argument(None, "In the training loss: `balanced`, or one a class.")
-
-    def our_target(self) -> str:
-        return f"early_late.tasks.{self.name}.{self.name.capitalize()}"
 
 
 @dataclass
 class OptimizerConfig(Part):
     """A null takes the optimizer's own default."""
 
+    OUR_TARGET = "early_late.training.optimizer.{name}"
     lr: float | None = argument(None, "The peak, after a linear warm-up.", POSITIVE)
     min_lr: float = setting(1e-6, "Where the decay ends.", NOT_NEGATIVE)
     decay: str = setting(
@@ -81,20 +80,12 @@ class OptimizerConfig(Part):
     )
     layer_decay: float | None = setting(None, "A layer's lr, as a share of the next's.", UP_TO_ONE)
 
-    def our_target(self) -> str:
-        return f"early_late.training.optimizer.{self.name}"
-
-    def check(self) -> None:
-        if self.name == "adamw" and self.betas is not None and len(self.betas) != 2:
-            raise UserError("optimizer.betas takes two numbers, as in optimizer.betas=[0.9,0.999].")
-        if self.name == "sgd":
-            self.betas = None  # ignored, so that one grid over both optimizers can set them
-
 
 @dataclass
 class ScheduleConfig(Part):
     """Every schedule accepts these keys, so that a grid over schedules can set them."""
 
+    OUR_TARGET = "early_late.dropout.schedules.{name}"
     cutoff_epoch: float | None = setting(
         None,
         "Where early dropout ends or late dropout begins. Null: `schedule.cutoff_share`.",
@@ -107,9 +98,6 @@ class ScheduleConfig(Part):
         in_identity=False,
     )
     shape: str = argument("linear", "Of early dropout. Or `constant`, `cosine`.", one_of(*SHAPES))
-
-    def our_target(self) -> str:
-        return f"early_late.dropout.schedules.{self.name}"
 
 
 @dataclass
@@ -221,8 +209,13 @@ class Config:
     def check(self) -> None:
         """What needs nothing but the config. training/prepare.py checks what needs the data."""
         check_rules(self)
-        self.dataset.check()
-        self.optimizer.check()
+        if (self.dataset.mean is None) != (self.dataset.std is None):
+            raise UserError("Give both dataset.mean and dataset.std, or neither.")
+        betas = self.optimizer.betas
+        if self.optimizer.name == "adamw" and betas is not None and len(betas) != 2:
+            raise UserError("optimizer.betas takes two numbers, as in optimizer.betas=[0.9,0.999].")
+        if self.optimizer.name == "sgd":
+            self.optimizer.betas = None  # ignored, so that a grid over both optimizers can set them
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise UserError(f"device={self.device} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
         if not self.model.get("_target_"):

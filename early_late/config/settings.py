@@ -68,13 +68,14 @@ class Part:
     name: str = setting(MISSING, "Set by the group.")
     _target_: str | None = setting(None, "Your own class or function.")
     options: dict[str, Any] = field(default_factory=dict)  # the keys that the schema lacks
+    OUR_TARGET = ""  # the pattern of the path that stands in for a null `_target_`
 
     @property
     def target_path(self) -> str:
-        return self._target_ or self.our_target()
+        return self._target_ or self.OUR_TARGET.format(name=self.name, Name=self.name.capitalize())
 
-    def our_target(self) -> str:
-        raise NotImplementedError
+    def arguments(self) -> list[str]:
+        return [entry.name for entry in fields(self) if entry.metadata.get("argument")]
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field, Any]]:

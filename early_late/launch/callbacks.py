@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from hydra._internal.callbacks import Callbacks as Hooks
-from hydra.core.utils import configure_log, run_job, setup_globals
+from hydra.core.utils import JobStatus, configure_log, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from early_late.base.console import say, short
 from early_late.base.errors import UserError, first_line
-from early_late.base.files import import_from_working_folder
-from early_late.base.randomness import seeded
+from early_late.config.parts import find_target
 from early_late.training.spec import RunSpec
 
 
@@ -33,16 +32,15 @@ def callbacks_of(raw: DictConfig) -> Callbacks | None:
     """None where nothing in the config needs Hydra's own handling of a job."""
     if not (raw.hydra.callbacks or raw.hydra.job.env_set):
         return None
-    import_from_working_folder()
     try:
-        with seeded(0):  # as parts.find_target imports the user's files
-            hooks = Hooks(raw)
+        for callback in raw.hydra.callbacks.values():
+            find_target("callback", callback._target_)
+        hooks = Hooks(raw)
         pickle.dumps(hooks)
     except Exception as error:  # the user's code may raise anything
-        raise UserError(
-            f"Cannot set up hydra.callbacks: {first_line(error.__cause__ or error)}\n"
-            "Each needs a _target_ that can be imported, and must be picklable."
-        ) from error
+        advice = "Each needs a _target_ in a file that can be imported, and must be picklable."
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"Cannot set up hydra.callbacks: {cause}\n{advice}") from error
     return Callbacks(hooks, copy.deepcopy(raw))
 
 
@@ -73,22 +71,23 @@ def run_as_job(
     if callbacks is None:
         train()
         return
-    failures = []
 
     def task(_: DictConfig) -> dict[str, Any]:
-        try:
-            train()
-        except Exception as error:
-            failures.append(error)
-            raise
+        train()
         return run.folder.summary()
 
+    config = OmegaConf.create(run.config.as_tree() | {"hydra": callbacks.config.hydra})
+    with read_write(config.hydra):
+        config.hydra.run.dir = str(run.folder.path)
+        config.hydra.job.num = number
+        config.hydra.job.id = os.environ.get("SLURM_JOB_ID", str(number))
+        config.hydra.overrides.task = [o for o in run.overrides if not re.match(r"\W*hydra\b", o)]
     setup_globals()  # Hydra's resolvers, which a worker may not have yet
     logging.captureWarnings(True)  # Hydra turns a callback's error into a warning
     context = HydraContext(config_loader=cast(Any, None), callbacks=callbacks.hooks)
-    run_job(task, _job_config(callbacks.config, run, number), "hydra.run.dir", None, context)
-    if failures:
-        raise failures[0]
+    result = run_job(task, config, "hydra.run.dir", None, context)
+    if result.status is JobStatus.FAILED:
+        raise result._return_value  # the public property would also print a message
 
 
 def report_failed_callbacks(runs: list[RunSpec]) -> None:
@@ -98,15 +97,3 @@ def report_failed_callbacks(runs: list[RunSpec]) -> None:
         if warning := re.search(r"Callback \w+\.\w+ raised .*", log.read_text(errors="replace")):
             say(f"{warning[0]}\nSee {short(log)}. Other runs' logs may have the same.")
             return
-
-
-def _job_config(command: DictConfig, run: RunSpec, number: int) -> DictConfig:
-    config = OmegaConf.create(run.config.as_tree())
-    with open_dict(config):
-        config.hydra = copy.deepcopy(command.hydra)
-    with read_write(config.hydra):
-        config.hydra.run.dir = str(run.folder.path)
-        config.hydra.job.num = number
-        config.hydra.job.id = os.environ.get("SLURM_JOB_ID", str(number))
-        config.hydra.overrides.task = [o for o in run.overrides if not re.match(r"\W*hydra\b", o)]
-    return config

@@ -12,6 +12,7 @@ from helpers import (
     COMMAND,
     PENGUINS,
     ROOT,
+    TINY,
     edit,
     plan_of,
     prepared,
@@ -78,6 +79,16 @@ def test_a_schedule_needs_no_yaml_and_its_arguments_and_code_are_its_identity():
 def test_a_schedule_that_cannot_work_is_refused(refused, body, extra, message):
     module = write_module(f"def mine(step, rate): {body}")
     assert message in refused("train", *PENGUINS, f"schedule._target_={module}.mine", *extra)
+
+
+@pytest.mark.parametrize("key", ["model", "dataset", "+model.act", "+hydra.callbacks.mine"])
+def test_a_target_in_a_notebook_is_refused(refused, monkeypatch, key):
+    monkeypatch.setattr("__main__.Mine", torch.nn.ReLU, raising=False)
+    anything = write_module("def net(**options): pass")
+    model = [f"model._target_={anything}.net"] if key == "+model.act" else []
+    message = refused("train", *TINY, *model, f"{key}._target_=__main__.Mine")
+    assert "notebook" in message
+    assert "in a file" in message
 
 
 def test_nested_targets_are_built_and_their_code_counts():

@@ -26,9 +26,7 @@ def write(name, text):
     ("file", "text", "key"),
     [
         ("config.yaml", "schedule: late\nschedule:\n  cutoff_epoch: 4", "schedule"),
-        ("config.yaml", "optimizer:\n  lr: 1\n  lr: 2", "optimizer.lr"),
-        ("config.yaml", "dropout.rate: 0.2\ndropout:\n  rate: 0.3", "dropout.rate"),
-        ("config.yaml", "defaults: [override model: cnn, override model: mlp]", "model"),
+        ("config.yaml", "optimizer:\n  lr: 1\n  lr: 2", "lr"),
         ("experiment/mine.yaml", "epochs: 3\n'epochs': 4", "epochs"),
         ("study/mine.yaml", "seeds: 3\nseeds: 4", "seeds"),
     ],
@@ -37,7 +35,24 @@ def test_a_key_that_stands_twice_is_refused(refused, file, text, key):
     write(f"conf/{file}", text)
     message = refused("train", "--config-dir", "conf")
     assert f"conf/{file}" in message
-    assert f"{key} twice" in message
+    assert f"duplicate key {key}" in message
+
+
+def test_a_key_that_stands_both_nested_and_in_full_is_refused(refused):
+    write("conf/config.yaml", "dropout.rate: 0.2\ndropout:\n  rate: 0.3")
+    assert "duplicate key dropout.rate" in refused("train", "--config-dir", "conf")
+
+
+@pytest.mark.parametrize("first", ["{rate:0.2},{rate:0.3}", "{rate:0.2}"])
+def test_a_multirun_refuses_two_dicts_for_one_key(refused, first):
+    second = "dropout={kind:input},{kind:dropout}"
+    assert "dropout is given twice" in refused("train", "-m", f"dropout={first}", second)
+
+
+def test_a_multirun_sweeps_one_dict_and_takes_the_last_of_two_plain_values(run):
+    grid = ["dropout={rate:0.2},{rate:0.3}", "dropout.kind=input", "seed=0,1", "seed=2"]
+    printed = run("train", "-m", *TINY, *grid, "dry_run=true")
+    assert re.findall(r"-p(0.\d).*-seed(\d)", printed) == [("0.2", "2"), ("0.3", "2")]
 
 
 def test_anchors_and_dotted_keys_are_no_repeats():
@@ -78,13 +93,14 @@ def given(request):
 
 
 @pytest.mark.parametrize(
-    ("study", "setting", "values"),
+    ("given", "study", "setting", "values"),
     [
-        ("rate", "dropout.rate=0.25", "values"),
-        ("shape", "dropout.rate=0.25", "tune_values"),
-        ("grid", "dropout.rate=0.25", "second_values"),
-        ("cutoff", "schedule.cutoff_epoch=1", "values"),
+        ("override", "rate", "dropout.rate=0.25", "values"),
+        ("file", "shape", "dropout.rate=0.25", "tune_values"),
+        ("override", "grid", "dropout.rate=0.25", "second_values"),
+        ("file", "cutoff", "schedule.cutoff_epoch=1", "values"),
     ],
+    indirect=["given"],
 )
 def test_a_study_says_which_settings_it_varies(run, given, study, setting, values):
     command = ["sweep", *PENGUINS, f"study={study}", "study.seeds=1", "study.tune_seeds=1"]
@@ -229,7 +245,8 @@ def test_callbacks_fire_once_a_run_with_its_summary(run, monkeypatch, command):
     tracker = f"+hydra.callbacks.tracker._target_={write_module(TRACKER)}.Tracker"
     words = [*command.split(), *PENGUINS, tracker, "output_dir=out"]
     if command == "train":  # Hydra prints a warning, which pytest would catch in this process
-        printed = subprocess.check_output([*COMMAND, *words], text=True)
+        printed = subprocess.check_output([*COMMAND, *words], stderr=subprocess.STDOUT, text=True)
+        assert "deprecated" not in printed
     else:
         monkeypatch.setattr(logging.root, "handlers", [])  # Hydra sets up logging anew
         monkeypatch.setattr(logging.root, "level", logging.root.level)
@@ -250,6 +267,17 @@ def test_callbacks_fire_once_a_run_with_its_summary(run, monkeypatch, command):
 
 def test_a_callback_that_cannot_be_built_is_refused(refused):
     assert "hydra.callbacks" in refused("train", *TINY, "+hydra.callbacks.a._target_=nowhere.A")
+
+
+def test_with_callbacks_a_failed_run_still_fails(run, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr("early_late.cli.train.train_runs", fail)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    callback = "+hydra.callbacks.a._target_=hydra.experimental.callback.Callback"
+    assert "The run failed: out of memory" in run("train", *PENGUINS, callback, code=1)
 
 
 def test_submitit_local_keeps_the_users_choice_of_gpus(run, monkeypatch):
