@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -104,113 +105,81 @@ def _is_bare_constant(node: Any) -> bool:
 
 def source_files(config: Config, model: nn.Module) -> dict[str, list[Path]]:
     """The user's files behind each part, by that part's key in the identity."""
-    files = {"model_source": _files_of(list(nested_targets(config.model)), model)}
+    layers = {parent for layer in model.modules() for parent in type(layer).__mro__}
+    files = {"model_source": _files_of(list(nested_targets(config.model)), layers)}
     for name in PARTS:
         part = getattr(config, name)
         files[f"{name}.source"] = _files_of([part.target_path, *nested_targets(part.options)])
     return {key: paths for key, paths in files.items() if paths}
 
 
-def _files_of(targets: list[str], model: nn.Module | None = None) -> list[Path]:
+def _files_of(targets: list[str], layers: Iterable[type] = ()) -> list[Path]:
     """Refuses a file whose code is no longer the code that this process runs."""
-    files = _users_files(targets, model)
+    theirs = [target for target in targets if target.partition(".")[0] not in KNOWN_PACKAGES]
+    if not theirs:
+        return []
+    files = _reachable_from([*theirs, *(layer.__module__ for layer in layers)])
+    for modules in (list(_modules_along(target)) for target in theirs):
+        if _is_installed(_file_of(modules[-1])):  # the user may have installed their own package
+            files.add(_file_of(modules[0]))
+            for folder in getattr(modules[0], "__path__", []):
+                files.update(Path(folder).rglob("*.py"))
+    files = set(filter(Path.is_file, files))
+    imported_at = min(IMPORTED_AT[target] for target in targets)
     for file in files:
-        imported_at = min(IMPORTED_AT[target] for target in targets)
         if not imported_at < file.stat().st_mtime < time.time():
             _as_imported.setdefault(file, code_hash(file))
         if _as_imported.get(file) != code_hash(file):
             raise UserError(f"{file} was saved after it was imported. Run the command again.")
-    return files
+    return sorted(files)
 
 
-def _users_files(targets: list[str], model: nn.Module | None) -> list[Path]:
-    """The files of the targets and of the model's layers, and all the user's code that they use."""
-    theirs = [target for target in targets if target.partition(".")[0] not in KNOWN_PACKAGES]
-    if not theirs:
-        return []
-    layers = [] if model is None else model.modules()
-    classes = {parent for layer in layers for parent in type(layer).__mro__}
-    files = _follow([*map(_module_of, theirs), *_modules_defining(classes)])
-    for target in theirs:
-        if _is_installed(_file_of(_module_of(target))):
-            # The user may have installed their own package. Following its imports would take long.
-            package = sys.modules[target.partition(".")[0]]
-            files.add(_file_of(package))
-            for folder in getattr(package, "__path__", []):
-                files.update(Path(folder).rglob("*.py"))
-    return sorted(filter(Path.is_file, files))
-
-
-def _follow(modules: list[ModuleType]) -> set[Path]:
-    """Import statements show what functions will load later; loaded modules show the rest."""
-    folders = [Path(folder).resolve() for folder in sys.path]
-    folders = [folder for folder in folders if not _is_installed(folder)]
-    loaded = {_file_of(module): module for module in modules}
-    found, queue = set(), list(loaded)
+def _reachable_from(names: list[str]) -> set[Path]:
+    """The user's files that these modules hold or import, directly or through others."""
+    queue = [module for name in names for module in _modules_along(name)]
+    found = set()
     while queue:
-        file = queue.pop()
+        module = queue.pop()
+        file = _file_of(module)
         if file in found or not file.is_file() or _is_installed(file):
             continue
         found.add(file)
-        queue += _imported_files(file, folders)
-        used = [sys.modules[name] for name in _imported_names(file) if name in sys.modules]
-        if file in loaded:
-            used += _modules_in_namespace(loaded[file])
-        loaded |= {_file_of(module): module for module in used}
-        queue += map(_file_of, used)
+        for name in _imported_names(module):
+            queue += _modules_along(name)
+        for value in vars(module).values():  # this finds what importlib has loaded
+            if inspect.isclass(value) or inspect.isfunction(value):
+                queue += _modules_along(str(value.__module__))
+            # Python adds a package's submodules to it whoever imports them, so they prove nothing.
+            elif inspect.ismodule(value) and not value.__name__.startswith(f"{module.__name__}."):
+                queue.append(value)
     return found
 
 
-def _imported_names(file: Path) -> Iterator[str]:
-    """Dotted names, with their parents. Those of relative imports start with their dots."""
-    if file.suffix != ".py":  # a compiled extension
-        return
-    try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (SyntaxError, ValueError):  # then the model never loads it
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            dots, start = "", []
-        elif isinstance(node, ast.ImportFrom):
-            dots, start = "." * node.level, node.module.split(".") if node.module else []
-        else:
-            continue
-        for alias in node.names:
-            parts = [*start, *alias.name.split(".")]
-            yield from (dots + ".".join(parts[: end + 1]) for end in range(len(parts)))
+def _imported_names(module: ModuleType) -> Iterator[str]:
+    """From its import statements, since one inside a function may first run late in training."""
+    file = _file_of(module)
+    place = module.__name__.split(".") + (["__init__"] if file.stem == "__init__" else [])
+    with suppress(SyntaxError, ValueError):  # a compiled extension, say
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                start = place[: -node.level] + ([node.module] if node.module else [])
+                yield from (".".join([*start, alias.name]) for alias in node.names)
 
 
-def _imported_files(file: Path, folders: list[Path]) -> Iterator[Path]:
-    for name in _imported_names(file):
-        parts = name.lstrip(".").split(".")
-        level = len(name) - len(name.lstrip("."))
-        for folder in file.parents[level - 1 : level] if level else folders:
-            path = folder.joinpath(*parts)
-            for candidate in (path.with_suffix(".py"), path / "__init__.py"):
-                if candidate.is_file() and not _is_installed(candidate):
-                    yield candidate.resolve()
-
-
-def _modules_in_namespace(module: ModuleType) -> Iterator[ModuleType]:
-    """This finds what importlib loaded, by a name or from a path."""
-    values = list(vars(module).values())
-    for value in filter(inspect.ismodule, values):
-        # Python adds a package's submodules to it whoever imports them, so they prove nothing.
-        if not value.__name__.startswith(f"{module.__name__}."):
-            yield value
-    yield from _modules_defining(v for v in values if inspect.isclass(v) or inspect.isfunction(v))
-
-
-def _modules_defining(definitions: Iterable[object]) -> Iterator[ModuleType]:
-    names = {definition.__module__ for definition in definitions}
-    return (sys.modules[name] for name in names if name in sys.modules)
-
-
-def _module_of(target: str) -> ModuleType:
-    """The target may also be a method of a class, such as from_pretrained."""
-    name = target.rpartition(".")[0]
-    return sys.modules[name] if name in sys.modules else _module_of(name)
+def _modules_along(name: str) -> Iterator[ModuleType]:
+    """For a.b.c, those of a, a.b and a.b.c that are modules. One that is not loaded stays empty."""
+    parts, folders = name.split("."), sys.path
+    for end, part in enumerate(parts, start=1):
+        module = sys.modules.get(".".join(parts[:end]))
+        if module is None:
+            if (spec := PathFinder.find_spec(part, folders)) is None:
+                return
+            module = ModuleType(".".join(parts[:end]))
+            vars(module).update(__file__=spec.origin, __path__=spec.submodule_search_locations)
+        folders = vars(module).get("__path__") or []
+        yield module
 
 
 def _file_of(module: ModuleType) -> Path:

@@ -1,5 +1,6 @@
 """A run's identity follows the code that decides it."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -90,6 +91,22 @@ def test_an_edit_to_a_helper_makes_a_new_run_however_it_is_imported(monkeypatch,
     assert prepared(*options).identity == first
     edit(helper, "K = 1", "K = 2")
     assert prepared(*options).identity != first
+
+
+def test_relative_imports_count_before_they_have_run():
+    package = Path(f"p{uuid.uuid4().hex}")
+    (package / "parts").mkdir(parents=True)
+    late = "if len(x) > 999: from .parts import first"
+    (package / "net.py").write_text(MODEL.format(top="", init="", forward=late))
+    (package / "parts/first.py").write_text("from ..second import K")
+    (package / "second.py").write_text("K = 1")
+    (package / "unused.py").write_text("K = 1")
+    options = ["experiment=penguins", f"model._target_={package}.net.Net"]
+    before = prepared(*options).identity
+    assert set(before["model_source"]) == {"net.py", "parts/first.py", "second.py"}
+    for name in ("parts.first", "unused"):
+        importlib.import_module(f"{package}.{name}")
+    assert prepared(*options).identity == before
 
 
 def test_a_reinstalled_package_of_the_users_makes_a_new_run(monkeypatch):
