@@ -1,11 +1,11 @@
 """From a model's config to a module that fits the dataset."""
 
 import inspect
+import io
+import logging
 import os
-import types
-import typing
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,8 @@ from early_late.config.parts import bind, find_target
 RESERVED = ("_target_", "label", "checkpoint")  # the other keys are the target's arguments
 MAX_TENSORS = 50_000
 BYTES_PER_TRAINED_VALUE = 16  # the weight, its gradient and Adam's two moments
+
+_built_before: set[str] = set()  # targets
 
 
 def label_of(config: dict[str, Any]) -> str:
@@ -32,19 +34,18 @@ def build_model(
 ) -> nn.Module:
     """`example` is a batch of inputs, from which lazy layers take their sizes."""
     path, label = config["_target_"], label_of(config)
-    target = find_target("model", path)
-    if inspect.isclass(target) and not issubclass(target, nn.Module):
-        raise UserError(f"model._target_={path} is no torch module, nor a function that makes one.")
     options = {key: value for key, value in config.items() if key not in RESERVED}
-    if path.startswith("early_late."):
-        _check_types(target, options)
-    parameters = inspect.signature(target).parameters.values()
+    if path.startswith("early_late.") and type(options.get("pretrained", False)) is not bool:
+        raise UserError("model.pretrained must be true or false.")
+    parameters = inspect.signature(find_target("model", path)).parameters.values()
     missing = {p.name for p in parameters if p.default is p.empty} - facts.keys() - options.keys()
-    if missing & {"in_channels", "in_chans", "image_size", "img_size"}:
+    if missing & {"in_channels", "image_size"}:
         raise UserError(f"{label} takes images. For rows use model=mlp, and for text gpt_micro.")
     if missing & {"vocab_size", "context"}:
         raise UserError(f"{label} takes token ids. Use dataset=text, or another model.")
-    with as_user_error(f"Cannot build {label}"), seeded(derive(seed, Stream.WEIGHTS)), size_limit():
+    hint = f"\nIts options are model.{', model.'.join(options)}." if options else ""
+    explained = as_user_error(f"Cannot build {label}", hint)
+    with explained, _quiet_if_repeated(path), seeded(derive(seed, Stream.WEIGHTS)), size_limit():
         model = bind("model", path, options, facts)()
         if not isinstance(model, nn.Module):
             raise TypeError(f"it gave a {type(model).__name__}, not a torch module")
@@ -54,14 +55,16 @@ def build_model(
     return model.float().train()
 
 
-def _check_types(target: Callable[..., Any], options: dict[str, Any]) -> None:
-    hints = typing.get_type_hints(target.__init__ if inspect.isclass(target) else target)
-    for key in options.keys() & hints.keys():
-        hint = hints[key]
-        allowed = typing.get_args(hint) if isinstance(hint, types.UnionType) else [hint]
-        if type(options[key]) not in [typing.get_origin(kind) or kind for kind in allowed]:
-            name = getattr(hint, "__name__", hint)
-            raise UserError(f"model.{key} must be of type {name}, not {options[key]!r}.")
+@contextmanager
+def _quiet_if_repeated(target: str) -> Iterator[None]:
+    """A command builds its model many times, and Transformers would report on each of them."""
+    with ExitStack() as quiet:
+        if target in _built_before:
+            quiet.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
+            quiet.enter_context(redirect_stderr(io.StringIO()))  # where progress bars go
+        yield
+    _built_before.add(target)
 
 
 def memory_bytes() -> int:

@@ -6,7 +6,7 @@ from torch import nn
 from early_late.config.schema import Config
 from early_late.data.run_data import Data
 from early_late.models.setup import called_layers, model_of
-from early_late.models.trial import explaining_failures, trial_batch, wake
+from early_late.models.trial import trial_batch, wake
 from early_late.models.weights import outputs_of
 
 HUGE = 1e4  # a factor on the head that drives any squashing function after it to its limits
@@ -17,14 +17,12 @@ def fill_in_needs(config: Config, data: Data) -> list[str]:
     dataset, task = config.dataset, data.source.task
     if config.model["_target_"].startswith("early_late."):
         return []
-    notes = []
-    with explaining_failures(config, data):
-        if dataset.pad_id is None and data.source.is_ragged and task != "language":
-            dataset.pad_id = _pad_id(model_of(config, data)) or None
-        if dataset.scale_targets is None and task == "regression" and _is_bounded(config, data):
-            dataset.scale_targets = False
-            notes.append("The model's outputs are bounded, so the targets are not standardised.")
-    return notes
+    if dataset.pad_id is None and data.source.is_ragged and task != "language":
+        dataset.pad_id = _pad_id(model_of(config, data)) or None
+    if dataset.scale_targets is None and task == "regression" and _is_bounded(config, data):
+        dataset.scale_targets = False
+        return ["The model's outputs are bounded, so the targets are not standardised."]
+    return []
 
 
 def _pad_id(model: nn.Module) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from early_late.base.errors import UserError
+from early_late.base.errors import UserError, listed
 from early_late.config.schema import Config
 from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
@@ -33,7 +33,8 @@ def model_of(config: Config, data: Data, notes: list[str] | None = None) -> nn.M
         other_head = load_weights(model, weights, path)
         if other_head and notes is not None:
             notes.append(f"{other_head} So the head starts from random weights.")
-    freeze(model, config.optimizer.freeze or [])
+    if config.optimizer.freeze:
+        freeze(model, config.optimizer.freeze)
     # Also without dropout: a rate that only dropout.include makes known must be zero there too.
     mark_included_rates(model, config.dropout.kind, config.dropout.include)
     for site in find_sites(model):
@@ -93,16 +94,14 @@ def _make_compilable(model: nn.Module, sites: list[Site]) -> None:
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:
     """Patterns are the names of parameters or of layers, with wildcards."""
+    parameters = dict(model.named_parameters())
     for pattern in patterns:
-        names = [name for name, _ in model.named_parameters()]
-        matched = [name for name in names if name_matches(name, [pattern])]
+        matched = [p for name, p in parameters.items() if name_matches(name, [pattern])]
         if not matched:
-            layers = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
+            layers = listed(list(dict.fromkeys(name.partition(".")[0] for name in parameters)), 12)
             raise UserError(f"optimizer.freeze: {pattern!r} matches no layer. There are {layers}.")
-        for name in matched:
-            model.get_parameter(name).requires_grad_(False)
-    if not patterns:
-        return
+        for parameter in matched:
+            parameter.requires_grad_(False)
     for layer in model.modules():
         is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine
         if is_batch_norm and not any(parameter.requires_grad for parameter in layer.parameters()):

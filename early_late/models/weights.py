@@ -85,8 +85,6 @@ class _Skipped:
 
 def read_weights(path: Path) -> tuple[Weights, Weights | None]:
     """The file's weights, and their EMA if it holds one."""
-    if not path.is_file():
-        raise UserError(f"There is no file of weights at {path}. Correct the path.")
     try:
         with torch.serialization.safe_globals([(_Skipped, name) for name in SKIPPED_OBJECTS]):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -94,8 +92,8 @@ def read_weights(path: Path) -> tuple[Weights, Weights | None]:
         return weights, _unwrapped(content["model_ema"]) if "model_ema" in content else None
     except Exception as error:  # unpickling some other file can fail in any way
         raise UserError(
-            f"{path} is not a readable file of weights. It must hold a state_dict, alone or "
-            "under `model`, and no object that needs code to be unpickled."
+            f"{path} is not a readable file of weights. It must exist and hold a state_dict, alone "
+            "or under `model`, and no object that needs code to be unpickled."
         ) from error
 
 

@@ -57,13 +57,11 @@ def from_torchvision(
 def _resize_head(model: nn.Module, classes: int) -> None:
     name = weight_layers(model)[-1]
     head: Any = model.get_submodule(name)
-    if len(head.weight) == classes:
-        return
-    inputs = head.weight.shape[1]
-    linear = isinstance(head, nn.Linear)
-    model.set_submodule(
-        name, nn.Linear(inputs, classes) if linear else nn.Conv2d(inputs, classes, 1)
-    )
+    outputs, inputs = head.weight.shape[:2]
+    if outputs != classes:
+        is_linear = isinstance(head, nn.Linear)
+        new = nn.Linear(inputs, classes) if is_linear else nn.Conv2d(inputs, classes, 1)
+        model.set_submodule(name, new)
 
 
 def _unknown(name: str, names: list[str]) -> str:

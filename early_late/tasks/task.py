@@ -44,8 +44,14 @@ class Task(ABC):
 
 
 def tensor_of(outputs: Any) -> Tensor:
-    """A model's outputs in float32. Transformers and Inception models wrap theirs."""
-    tensor = getattr(outputs, "logits", outputs)
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"gives a {type(tensor).__name__}. It must give a tensor, or .logits.")
-    return tensor.float()
+    """A model's predictions in float32. Many models return them beside other things."""
+    if hasattr(outputs, "logits"):
+        outputs = outputs.logits
+    elif isinstance(outputs, tuple):
+        outputs = outputs[0]
+    if not isinstance(outputs, Tensor):
+        raise ValueError(
+            f"gives a {type(outputs).__name__}. Return a tensor: alone, first in a tuple, or as "
+            ".logits."
+        )
+    return outputs.float()

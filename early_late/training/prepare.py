@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
@@ -15,19 +14,13 @@ from early_late.data.run_data import Data, EarlierSplit, data_of, follows_todays
 from early_late.models.build import label_of, memory_bytes
 from early_late.models.needs import fill_in_needs
 from early_late.models.setup import model_of
-from early_late.models.trial import check_fit, try_model
+from early_late.models.trial import check_fit, explaining_failures, try_model
+from early_late.store import hashes
 from early_late.store.folder import RunFolder
-from early_late.store.hashes import (
-    LOCAL_WEIGHTS_KEY,
-    hashes_of,
-    local_weights,
-    our_code,
-    source_files,
-)
 from early_late.store.migrations.data import earlier_reading
 from early_late.training import prepare_parts
 from early_late.training.devices import has_fast_bf16, process_count
-from early_late.training.probe import fill_in_probe, reference_examples
+from early_late.training.probe import fill_in_probe
 from early_late.training.spec import RunSpec
 
 DEFAULT_EPOCHS = 12
@@ -45,7 +38,7 @@ def prepare(
     `gpu_on_cluster` is None for a run on this machine, whose devices we can see. A model that
     will only be evaluated need not pass the trial.
     """
-    our_code()  # hashed now, in case a file is saved while the data loads
+    hashes.our_code()  # hashed now, in case a file is saved while the data loads
     earlier_split = _earlier_split(config)
     ignores_code_changes = getattr(config, "ignore_code_changes", False)
     run_keys = {key.name: getattr(config, key.name) for key in fields(Config)}
@@ -69,23 +62,31 @@ def prepare(
     if config.eval_every is None:
         config.eval_every = min(1.0, epochs / POINTS_IN_A_CURVE)
     config.warmup_epochs = _warmup_epochs(config, epochs)
-    if follows_todays_rules(earlier_split):
-        notes += fill_in_needs(config, data)
-        data = data_of(config, earlier_split)
     rate_at = prepare_parts.schedule(config, epochs, steps_per_epoch)
+    if follows_todays_rules(earlier_split):
+        with explaining_failures(config, data):
+            notes += fill_in_needs(config, data)
+        data = data_of(config, earlier_split)
+    notes.append(_describe_size(config, data, steps_per_epoch))
     task, metrics = prepare_parts.task(config, data)
-    if for_training:
-        model, model_notes = try_model(config, data, task)
-    else:
-        model = model_of(config, data)
-        model_notes = [check_fit(config, data, task, model)]
+    with explaining_failures(config, data):
+        if for_training:
+            model = try_model(config, data, task, notes)
+        else:
+            model = model_of(config, data)
+            check_fit(config, data, task, model)
     prepare_parts.fill_in_optimizer(config, model, data)
     prepare_parts.check_optimizer(config, model)
     fill_in_probe(config, data, model)
-
-    notes += [_describe_size(config, data, steps_per_epoch), *model_notes]
-    notes += _describe_options(config, data, epochs * steps_per_epoch)
-    files = source_files(config, model)
+    if is_pretrained(config.model):
+        notes.append(_describe_finetuning(config))
+    if config.ema_decay:
+        left = config.ema_decay ** (epochs * steps_per_epoch)
+        notes.append(
+            "Loss and metrics are those of the weights' moving average. In the end, "
+            f"{left:.0%} of it is still the starting weights."
+        )
+    files = hashes.source_files(config, model)
     return RunSpec(
         config=config,
         label=label_of(config.model),
@@ -97,7 +98,7 @@ def prepare(
         rate_at=rate_at,
         unused_keys=unused_keys,
         source_files=files,
-        hashes=hashes_of(config, data, files),
+        hashes=hashes.hashes_of(config, data, files),
         trivial=prepare_parts.trivial_predictor(task, metrics, data),
         parameter_count=sum(parameter.numel() for parameter in model.parameters()),
         notes=notes,
@@ -116,8 +117,8 @@ def _make_paths_absolute(config: Config) -> None:
         if entry.metadata.get("text") == "path" and entry.metadata["argument"]:
             setattr(section, entry.name, absolute(getattr(section, entry.name)))
     config.model["checkpoint"] = absolute(config.model.get("checkpoint"))
-    if folder := local_weights(config):
-        config.model[LOCAL_WEIGHTS_KEY] = str(folder.absolute())
+    if folder := hashes.local_weights(config):
+        config.model[hashes.LOCAL_WEIGHTS_KEY] = str(folder.absolute())
 
 
 def _earlier_split(config: Config) -> EarlierSplit | None:
@@ -203,29 +204,16 @@ def _warmup_epochs(config: Config, epochs: int) -> float:
 
 
 def _describe_size(config: Config, data: Data, steps_per_epoch: int) -> str:
-    classes, parts = len(data.train.classes), config.accumulation_steps
+    classes = len(data.train.classes)
     goal = f"{classes:,} classes" if classes else f"for {data.source.task}"
-    batch = f"{config.batch_size}, in {parts} micro-batches" if parts > 1 else config.batch_size
     return (
         f"{config.dataset.name}: {len(data.train):,} training and {len(data.held_out):,} "
         f"{config.dataset.evaluate_on} examples, {goal}.\n"
-        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {batch}."
+        f"{config.epochs} epochs of {steps_per_epoch:,} steps at batch {config.batch_size}."
     )
 
 
-def _describe_options(config: Config, data: Data, total_steps: int) -> Iterator[str]:
-    if config.gde.enabled:
-        gde, size = config.gde, reference_examples(config, data)
-        sample = f"a sample of {size:,} examples"
-        reference = sample if size < len(data.train) else "the whole training set"
-        yield f"GDE at {gde.points} points: {gde.batches} mini-batches against {reference}."
-    if config.ema_decay:
-        yield (
-            "Loss and metrics are those of the weights' moving average. In the end, "
-            f"{config.ema_decay**total_steps:.0%} of it is still the starting weights."
-        )
-    if is_pretrained(config.model):
-        chosen = [f"optimizer.lr={config.optimizer.lr:g}", f"epochs={config.epochs}"]
-        if config.dataset.mean:
-            chosen += [f"dataset.mean={config.dataset.mean}", f"dataset.std={config.dataset.std}"]
-        yield f"Fine-tuning with {', '.join(chosen)}."
+def _describe_finetuning(config: Config) -> str:
+    dataset, lr = config.dataset, config.optimizer.lr
+    statistics = f", dataset.mean={dataset.mean}, dataset.std={dataset.std}" if dataset.mean else ""
+    return f"Fine-tuning with optimizer.lr={lr:g}, epochs={config.epochs}{statistics}."

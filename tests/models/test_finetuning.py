@@ -1,5 +1,6 @@
 """Defaults for pretrained weights, freezing, and layer-wise learning-rate decay."""
 
+import logging
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,25 @@ def test_a_local_transformers_model_trains_in_float32_and_its_weights_are_its_id
     assert runs[0].identity != runs[1].identity
     assert runs[1].peak_lr == 5e-5
     assert {p.dtype for p in trainer_of(runs[1]).model.parameters()} == {torch.float32}
+
+
+def test_transformers_reports_on_its_loading_once(capsys, caplog, monkeypatch):
+    monkeypatch.setattr("early_late.models.build._built_before", set())
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=1, n_head=2, pad_token_id=0)
+    transformers.GPT2Model(config).save_pretrained("w")
+    code = "def load(): return [{'input_ids': [1, 2, n % 5], 'label': n % 2} for n in range(40)]"
+    trainer_of(
+        prepared(
+            f"dataset._target_={write_module(code)}.load",
+            "dataset.allow_copies=true",
+            "model._target_=transformers.AutoModelForSequenceClassification.from_pretrained",
+            "+model.pretrained_model_name_or_path=w",
+        )
+    )
+    assert len({record for record in caplog.records if "LOAD REPORT" in record.getMessage()}) == 1
+    assert capsys.readouterr().err.count("Loading weights:   0%") == 1
+    assert logging.getLogger("any").isEnabledFor(logging.WARNING)
 
 
 def test_frozen_layers_keep_their_weights_and_statistics(refused):

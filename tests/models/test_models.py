@@ -1,15 +1,22 @@
 """The paper's models and recipes, other people's models, and the user's own."""
 
-import subprocess
-import uuid
-from pathlib import Path
-
 import pytest
 import timm
 import torch
 import torchvision
-from helpers import COMMAND, TINY, prepared, step_once, summary, trainer_of, weights, write_images
+from helpers import (
+    TINY,
+    assert_same_run,
+    prepared,
+    step_once,
+    summary,
+    trainer_of,
+    weights,
+    write_images,
+    write_module,
+)
 
+from early_late import load_run
 from early_late.config import packaged_options
 from early_late.config.compose import Composer
 from early_late.dropout.sites import find_sites, select_sites
@@ -224,26 +231,23 @@ class Net(nn.Module):
         ("self.head(x * x.new_empty(x.shape).bernoulli_(0.5))", "no schedule reaches"),
         ("self.drop(x)", "one logit a class"),
         ("self.head(x[:, :3])", "fails on a batch"),
+        ("self.head(self.drop(x)), x.mean()", "also returns a loss (item 1)"),
+        ("self.head(self.drop(x)), {'kl': x.mean().view(1)}", "also returns a loss"),
+        ("[self.head(self.drop(x))]", "gives a list"),
     ],
 )
 def test_a_users_model_that_cannot_work_is_refused(refused, output, message):
-    module = f"net_{uuid.uuid4().hex}"
-    Path(f"{module}.py").write_text(NET.format(imports="", output=output))
+    module = write_module(NET.format(imports="", output=output))
     assert message in refused("train", *TINY, f"model._target_={module}.Net")
 
 
-def test_an_edit_to_the_users_code_gets_a_new_folder():
-    Path("net.py").write_text(
-        NET.format(imports="import parts", output="self.head(self.drop(x)) * parts.K")
-    )
-    for factor in (1, 20):
-        Path("parts.py").write_text(f"K = {factor}\n")
-        subprocess.run(
-            [*COMMAND, "train", *TINY, "model._target_=net.Net", "+model.width=5"], check=True
-        )
-    first, second = Path("outputs").iterdir()
-    assert weights(first)["head.weight"].shape == (10, 5)
-    assert summary(first)["test_loss"] != summary(second)["test_loss"]
+def test_a_tuple_with_the_outputs_first_trains_as_they_do_alone(run):
+    for name, extras in (("alone", ""), ("tuple", ", None, x, x.mean().detach()")):
+        module = write_module(NET.format(imports="", output=f"self.head(self.drop(x)){extras}"))
+        run("train", *TINY, f"model._target_={module}.Net", f"output_dir={name}")
+    assert_same_run("alone", "tuple")
+    assert "Training recorded" in run("evaluate", "tuple")
+    assert load_run("tuple").predict(torch.zeros(3, 1, 14, 14).byte().numpy()).shape == (3, 10)
 
 
 @pytest.mark.parametrize("limit", ["tensors", "memory"])
@@ -256,23 +260,18 @@ def test_building_stops_at_the_limit(refused, monkeypatch, limit):
 
 
 def test_a_rate_that_only_include_names_is_zero_without_dropout_too():
-    module = f"net_{uuid.uuid4().hex}"
     text = NET.format(
         imports="import torch", output="self.head(x * (torch.rand_like(x) >= self.q))"
     )
-    Path(f"{module}.py").write_text(text.replace("self.drop = nn.Dropout(0.5)", "self.q = 0.5"))
+    module = write_module(text.replace("self.drop = nn.Dropout(0.5)", "self.q = 0.5"))
     options = [*TINY, f"model._target_={module}.Net", "schedule=none"]
     named, unnamed = prepared(*options, "dropout.include=[q]"), prepared(*options)
     assert [trainer_of(run).model.q for run in (named, unnamed)] == [0, 0.5]
     assert named.identity != unnamed.identity
-    assert ["calls rand_like" in " ".join(run.notes) for run in (named, unnamed)] == [False, True]
 
 
 def test_dropout_that_the_user_leaves_on_is_named():
-    module = f"net_{uuid.uuid4().hex}"
-    Path(f"{module}.py").write_text(
-        NET.format(imports="", output="self.head(F.dropout(self.drop(x)))")
-    )
+    module = write_module(NET.format(imports="", output="self.head(F.dropout(self.drop(x)))"))
     for schedule in ("none", "early"):
         options = [f"model._target_={module}.Net", f"schedule={schedule}"]
         notes = prepared(*TINY, *options, "dropout.exclude=[forward]").notes

@@ -135,7 +135,7 @@ def test_a_model_that_sees_later_tokens_is_refused(refused):
     ("options", "message"),
     [
         (["dataset.context=5000"], "too short"),
-        (["model=mlp"], "gpt_micro"),
+        (["model=mlp"], "int64"),
         (["dataset.path=nowhere"], "does not exist"),
         (["task=regression"], "task=language"),
         (["augment.mixup=1"], "augment.mixup"),
