@@ -15,6 +15,7 @@ from early_late.store.hashes import our_code
 from early_late.store.identity import OUR_SOURCE, changed_code, digest
 from early_late.store.migrations.records import is_earlier_event_file
 from early_late.training.checkpoint import save_checkpoint
+from early_late.training.probe import describe_probe
 from early_late.training.screen import epoch_line
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
@@ -32,24 +33,25 @@ class RunLog:
         self.stack_size = stack_size  # its members share the time
         self.clock = time.monotonic()
         self.status = "running"  # as last saved
-        self.earlier_versions = self._earlier_versions()
-        self.ignored_code_changes = self._ignored_code_changes()
+        device = trainer.ranks.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self.environment = {"device": name, "versions": _versions()}
+        self.past = self._past()
         self.folder.write_config(self.run.config)
         self.folder.write_summary(self._summary())
-        notes = [f"Resumed at step {trainer.step}."] if trainer.step else self.run.notes
-        self.folder.note(*notes)
+        if trainer.step:
+            self.folder.note(f"Resumed at step {trainer.step}.")
+        else:
+            self.folder.note(*self.run.notes, *describe_probe(self.run))
         self.tensorboard = _new_tensorboard(self.run)
-        self.rate_steps = _rate_steps(self.run)  # those not yet plotted
         self.epochs_logged = self.gradients_logged = 0
         self._plot_new_rows()
 
     def update(self) -> None:
         """Log the rows that are new, and save a run that has ended."""
-        new_epochs = self.history.epochs[self.epochs_logged :]
-        for row in new_epochs:
+        for row in self.history.epochs[self.epochs_logged :]:
             self.folder.note(epoch_line(row, self.run))
-        if new_epochs or len(self.history.gradients) > self.gradients_logged:
-            self._plot_new_rows()
+        self._plot_new_rows()
         if self.history.status in FINAL:
             self.save()
 
@@ -72,10 +74,6 @@ class RunLog:
 
     def _plot_new_rows(self) -> None:
         run, history, plot = self.run, self.history, self.tensorboard.add_scalar
-        while self.rate_steps and self.rate_steps[0] <= self.trainer.step:
-            step = self.rate_steps.pop(0)
-            plot("schedule/dropout_rate", run.rate_at(step), step)
-            plot("schedule/learning_rate", run.lr_at(step), step)
         for row in history.epochs[self.epochs_logged :]:
             step = run.steps(row["epoch"])
             for name in (metric.name for metric in run.metrics):
@@ -102,9 +100,8 @@ class RunLog:
             "probe_seconds": round(self.history.probe_seconds, 3),
             "threads": torch.get_num_threads(),
             "processes": self.trainer.ranks.size,
-            **self._environment(),
-            "earlier_versions": self.earlier_versions,
-            "ignored_code_changes": self.ignored_code_changes,
+            **self.environment,
+            **self.past,
         }
 
     def _final_metrics(self) -> dict[str, float | None]:
@@ -118,29 +115,17 @@ class RunLog:
             final[column] = metric.best(row[metric.column()] for row in rows)
         return final
 
-    def _environment(self) -> dict[str, Any]:
-        device = self.trainer.ranks.device
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        return {"device": name, "versions": _versions()}
-
-    def _ignored_code_changes(self) -> list[str]:
-        """The files that have changed since the run began, at this resume or an earlier one."""
-        today = self.run.identity
-        changed = changed_code(self.folder.identity_beside(today), today)
-        return sorted({*self.folder.summary().get("ignored_code_changes", []), *changed})
-
-    def _earlier_versions(self) -> list[dict[str, Any]]:
-        """The devices and versions that trained the steps so far, where they were other ones."""
-        step = self.trainer.step
-        if step == 0:
-            return []
-        before = self.folder.summary()
-        earlier = before.get("earlier_versions", [])
-        environment = {key: before.get(key) for key in ("device", "versions")}
+    def _past(self) -> dict[str, list]:
+        """The other devices, versions and code that have trained this run's steps so far."""
+        before, step, today = self.folder.summary(), self.trainer.step, self.run.identity
+        earlier = before.get("earlier_versions", []) if step else []
+        environment = {key: before.get(key) for key in self.environment}
         trained_since = step > max((part["until_step"] for part in earlier), default=0)
-        if "versions" in before and trained_since and environment != self._environment():
+        if "versions" in before and trained_since and environment != self.environment:
             earlier.append({"until_step": step} | environment)
-        return earlier
+        changed = changed_code(self.folder.identity_beside(today), today)
+        ignored = sorted({*before.get("ignored_code_changes", []), *changed})
+        return {"earlier_versions": earlier, "ignored_code_changes": ignored}
 
 
 @cache
@@ -150,6 +135,7 @@ def _versions() -> dict[str, str]:
 
 
 def _new_tensorboard(run: RunSpec) -> SummaryWriter:
+    """It starts with the two schedules, which are known in advance."""
     for path in run.folder.path.iterdir():
         if path.name.endswith(SUFFIX) or is_earlier_event_file(path.name):
             path.unlink()
@@ -160,11 +146,9 @@ def _new_tensorboard(run: RunSpec) -> SummaryWriter:
         "Dropout rate": ["Multiline", ["schedule/dropout_rate"]],
     }
     writer.add_custom_scalars({"Early and late dropout": charts})
-    return writer
-
-
-def _rate_steps(run: RunSpec) -> list[int]:
-    """The steps at which the drop rate and the learning rate are plotted."""
     last, cutoff = run.total_steps - 1, run.cutoff_step
     marks = [*np.linspace(0, last, RATE_POINTS), *np.linspace(0, cutoff, RATE_POINTS), cutoff - 1]
-    return sorted({round(step) for step in marks if 0 <= step <= last})
+    for step in sorted({round(step) for step in marks if 0 <= step <= last}):
+        writer.add_scalar("schedule/dropout_rate", run.rate_at(step), step)
+        writer.add_scalar("schedule/learning_rate", run.lr_at(step), step)
+    return writer

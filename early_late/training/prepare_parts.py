@@ -11,15 +11,9 @@ import torch
 from torch import nn
 
 from early_late.base.errors import UserError, as_user_error
+from early_late.config import parts
 from early_late.config.adapted import is_pretrained, table_weight_decay
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.parts import (
-    bind_part,
-    parameters_of,
-    unknown_option_message,
-    unknown_options,
-    unused_arguments,
-)
 from early_late.config.schema import Config
 from early_late.data.datasets import KEYS_READ, SPLIT_KEYS
 from early_late.data.run_data import Data
@@ -33,32 +27,27 @@ TRIED_STEPS = 2000  # of a schedule: the first so many, and as many spread over 
 
 def unused_keys(config: Config) -> list[str]:
     """The keys that this run's parts do not take. To set one is an error, except for a schedule."""
-    unused = []
-    read = KEYS_READ.get(config.dataset.name, ())
-    if config.dataset._target_:
+    unused, dataset = [], config.dataset
+    read = KEYS_READ.get(dataset.name, ())
+    if dataset._target_:
         read = ("workers", "pad_id", *SPLIT_KEYS)  # by data/user_dataset.py
-    for key in unused_arguments("dataset", config.dataset):
+    for key in parts.unused_arguments("dataset", dataset):
         if key in read:
             continue
-        if getattr(config.dataset, key) not in (None, getattr(DatasetConfig, key)):
+        if getattr(dataset, key) not in (None, getattr(DatasetConfig, key)):
             owners = [name for name in ("folder", "table", "text") if key in KEYS_READ[name]]
             other = f", or use dataset={' or '.join(owners)}" if owners else ""
-            raise UserError(
-                f"dataset.{key} has no effect on {config.dataset.name}. Remove it{other}."
-            )
+            raise UserError(f"dataset.{key} has no effect on {dataset.name}. Remove it{other}.")
         unused.append(f"dataset.{key}")
-    for key in unused_arguments("optimizer", config.optimizer):
+    for key in parts.unused_arguments("optimizer", config.optimizer):
         if getattr(config.optimizer, key):
-            raise UserError(
-                f"{config.optimizer.name} takes no optimizer.{key}. Set that to null, or choose "
-                "another optimizer."
-            )
+            raise UserError(f"{config.optimizer.name} takes no optimizer.{key}. Set it to null.")
         unused.append(f"optimizer.{key}")
 
     if config.max_piece_size:  # so that the run may resume on another number of processes
         unused.append("accumulation_steps")
 
-    taken = parameters_of("schedule", config.schedule)
+    taken = parts.parameters_of("schedule", config.schedule)
     keys = {
         "cutoff_step": "schedule.cutoff_epoch",
         "shape": "schedule.shape",
@@ -75,12 +64,9 @@ def unused_keys(config: Config) -> list[str]:
 def schedule(config: Config, epochs: int, steps_per_epoch: int) -> Callable[[int], float]:
     """The drop rate as a function of the step. This also fills in the cutoff."""
     name, total_steps = config.schedule.name, epochs * steps_per_epoch
-    taken = parameters_of("schedule", config.schedule)
+    taken = parts.parameters_of("schedule", config.schedule)
     if total_steps < 3 and taken.keys() & {"cutoff_step", "total_steps"}:
-        raise UserError(
-            f"{total_steps} steps are too few for schedule={name}. "
-            "Raise epochs, or lower batch_size."
-        )
+        raise UserError(f"{total_steps} steps are too few for schedule={name}. Raise epochs.")
     facts = {"rate": config.dropout.rate, "total_steps": total_steps}
     facts["steps_per_epoch"] = steps_per_epoch
     if clashes := config.schedule.options.keys() & {*facts, "cutoff_step", "step"}:
@@ -91,7 +77,7 @@ def schedule(config: Config, epochs: int, steps_per_epoch: int) -> Callable[[int
     if "cutoff_step" in taken:
         config.schedule.cutoff_epoch = _cutoff_epoch(config, epochs, steps_per_epoch)
         facts["cutoff_step"] = round(config.schedule.cutoff_epoch * steps_per_epoch)
-    bound = bind_part("schedule", config.schedule, facts)
+    bound = parts.bind_part("schedule", config.schedule, facts)
     # Hydra's own partial takes 70 µs a call, which would add a fifth to the default sweep.
     rate_at = partial(bound.func, **bound.keywords)
 
@@ -119,15 +105,15 @@ class ScheduleOptions:
 
     def keep_known(self, config: Config) -> None:
         schedule = config.schedule
-        parameters_of("schedule", schedule)  # refuses an unknown name
+        parts.parameters_of("schedule", schedule)  # refuses an unknown name
         self.seen.update(schedule.options)
-        for key in unknown_options("schedule", schedule.target_path, schedule.options):
+        for key in parts.unknown_options("schedule", schedule.target_path, schedule.options):
             del schedule.options[key]
         self.taken.update(schedule.options)
 
     def refuse_unknown(self) -> None:
         if unknown := self.seen - self.taken:
-            raise UserError(unknown_option_message("schedule", min(unknown)))
+            raise UserError(parts.unknown_option_message("schedule", min(unknown)))
 
 
 def task(config: Config, data: Data) -> tuple[Task, list[Metric]]:
@@ -138,7 +124,7 @@ def task(config: Config, data: Data) -> tuple[Task, list[Metric]]:
         facts["class_counts"] = data.targets[0].bincount(minlength=len(data.train.classes)).tolist()
     if data.source.task == "regression":
         facts["target_std"] = data.train.target_std
-    bound = bind_part("task", config.task, facts)
+    bound = parts.bind_part("task", config.task, facts)
     if config.task.class_weights is not None and "class_weights" not in bound.keywords:
         raise UserError(f"task={config.task.name} takes no task.class_weights. Remove them.")
     if config.label_smoothing and "label_smoothing" not in bound.keywords:
@@ -166,7 +152,7 @@ def trivial_predictor(task: Task, metrics: list[Metric], data: Data) -> dict[str
 
 def fill_in_optimizer(config: Config, model: nn.Module, data: Data) -> None:
     """Replace each null with its default, so that the run's folder records it."""
-    optimizer, taken = config.optimizer, parameters_of("optimizer", config.optimizer)
+    optimizer, taken = config.optimizer, parts.parameters_of("optimizer", config.optimizer)
     if optimizer.lr is None and optimizer._target_ is None and is_pretrained(config.model):
         optimizer.lr = _finetuning_lr(config, model)
     is_our_adamw = optimizer._target_ is None and optimizer.name == "adamw"

@@ -29,6 +29,8 @@ REFERENCE, MINI_BATCHES, MASKS = range(3)  # each has a random stream of its own
 SHARE_OF_WORK = 0.2
 EVALUATION_COST = 0.35  # of a training pass over the same examples
 SIZES = ((10, 16), (10, 8), (6, 8), (4, 4), (2, 4))  # points and batches, from the default down
+# A sample has this many times the mini-batches' examples, so that most of the error is theirs.
+SAMPLE_FACTOR = 2
 MAX_SAMPLE_GROWTH = 4  # where the gradient is too weak for the first sample
 
 # For a small MLP, starting Python takes as long as thousands of passes, and the probe gets its
@@ -98,18 +100,13 @@ class Probe:
     def _reference(self, order: np.ndarray, step: int) -> tuple[Reference, int]:
         """The whole-set gradient, and the number of examples that it comes from."""
         gde, loader = self.run.config.gde, self.loader
-        if gde.reference_size is None:
-            wanted = sample_batches(gde.batches or 0) * self.run.batch_size
-            allowed = order[: MAX_SAMPLE_GROWTH * wanted]
-        elif gde.reference_size != "all" and gde.reference_size < len(order):
-            wanted, allowed = gde.reference_size, order[: gde.reference_size]
-        else:
+        wanted = gde.reference_size or SAMPLE_FACTOR * (gde.batches or 0) * self.run.batch_size
+        if wanted == "all" or (gde.reference_size or 0) >= len(order):
             chunks = loader.chunks(order, self.chunk_size)
             return self.meter.whole_set(loader.augmented(chunks, step, REFERENCE)), len(order)
         # Two chunks at least, since the sample's noise is told from how they differ.
-        chunks = loader.chunks(
-            allowed, min(self.run.micro_batch_size, max(wanted // 2, 2 * loader.ranks.size))
-        )
+        size = min(self.run.micro_batch_size, max(wanted // 2, 2 * loader.ranks.size))
+        chunks = loader.chunks(order[: gde.reference_size or MAX_SAMPLE_GROWTH * wanted], size)
         with closing(loader.augmented(chunks, step, REFERENCE)) as loaded:
             return self.meter.sampled(loaded, list(map(len, chunks)), len(order), wanted)
 
@@ -127,39 +124,23 @@ class Probe:
         return torch.cat([as_real(p.detach()).flatten().cpu() for p in self.model.parameters()])
 
 
-def sample_batches(probe_batches: int) -> int:
-    """With a reference of this many batches, the error comes mostly from the mini-batches."""
-    return 2 * probe_batches
-
-
 def fill_in_probe(config: Config, data: Data, model: nn.Module) -> None:
     """Afterwards a null reference_size means a sample. Epochs and batch size must be filled in."""
-    gde = config.gde
+    gde, allowed = config.gde, SHARE_OF_WORK * passes_of_training(config, data)
     whole_set = len(data.train) / (config.batch_size or 1)
-    allowed, whole_set_cost = SHARE_OF_WORK * passes_of_training(config, data), whole_set
     if type(model) is MLP and sum(p.numel() for p in model.parameters()) <= SMALL_MLP_PARAMETERS:
         allowed += SMALL_MLP_EXTRA_PASSES
-        whole_set_cost *= SMALL_MLP_WHOLE_SET_COST
-
-    def passes(points: int, batches: int, reference: float) -> float:
-        return points * (reference + 2 * batches)  # the mini-batches go with and without masks
-
-    def passes_with_sample(points: int, batches: int) -> float:
-        sample = sample_batches(batches)
-        growth = (MAX_SAMPLE_GROWTH - 1) * sample  # mostly at the last point alone
-        return passes(points, batches, sample) + growth
-
-    if gde.points is None and gde.batches is None:
-        affordable = (
-            size
-            for size in SIZES
-            if min(passes(*size, whole_set_cost), passes_with_sample(*size)) <= allowed
-        )
-        gde.points, gde.batches = next(affordable, SIZES[-1])
-    gde.points, gde.batches = gde.points or SIZES[0][0], gde.batches or SIZES[0][1]
-    sample_cost = passes_with_sample(gde.points, gde.batches)
-    is_cheap = passes(gde.points, gde.batches, whole_set_cost) <= max(allowed, sample_cost)
-    if gde.reference_size is None and is_cheap:
+        whole_set *= SMALL_MLP_WHOLE_SET_COST
+    given = [(gde.points or SIZES[0][0], gde.batches or SIZES[0][1])]
+    for points, batches in given if gde.points or gde.batches else SIZES:
+        # The mini-batches go with and without masks. A sample mostly grows at the last point alone.
+        with_whole_set = points * (whole_set + 2 * batches)
+        sample = SAMPLE_FACTOR * batches
+        with_sample = points * (sample + 2 * batches) + (MAX_SAMPLE_GROWTH - 1) * sample
+        if min(with_whole_set, with_sample) <= allowed:
+            break
+    gde.points, gde.batches = points, batches
+    if gde.reference_size is None and with_whole_set <= max(allowed, with_sample):
         gde.reference_size = "all"
 
 
@@ -173,8 +154,15 @@ def passes_of_training(config: Config, data: Data) -> float:
 
 def reference_examples(config: Config, data: Data) -> int:
     """A sample may grow past this where the gradient is weak."""
-    gde = config.gde
-    if gde.reference_size == "all":
-        return len(data.train)
-    size = gde.reference_size or sample_batches(gde.batches or 0) * (config.batch_size or 1)
-    return min(int(size), len(data.train))
+    gde, examples = config.gde, len(data.train)
+    size = gde.reference_size or SAMPLE_FACTOR * (gde.batches or 0) * (config.batch_size or 1)
+    return examples if size == "all" else min(size, examples)
+
+
+def describe_probe(run: RunSpec) -> list[str]:
+    """A line for the user, if the run measures gradients."""
+    gde, size = run.config.gde, reference_examples(run.config, run.data)
+    is_sample = size < len(run.data.train)
+    reference = f"a sample of {size:,} examples" if is_sample else "the whole training set"
+    line = f"GDE at {gde.points} points: {gde.batches} mini-batches against {reference}."
+    return [line] if gde.enabled else []

@@ -7,18 +7,14 @@ from early_late.training.spec import RunSpec
 
 
 def epoch_line(row: Row, run: RunSpec) -> str:
-    def metrics(split: str) -> str:
-        loss = f"loss {row[f'{split}_loss']:.4f}"
-        if run.metric == LOSS:
-            return loss
-        return f"{run.metric.spell(row[f'{split}_{run.metric.name}'])} {loss}"
-
     digits = 0 if float(run.config.eval_every or 1).is_integer() else 2
-    epoch = f"{row['epoch']:>{len(str(run.epochs))}.{digits}f}/{run.epochs}"
-    return (
-        f"epoch {epoch}  rate {row['dropout_rate']:.3f}  train {metrics('train')}  "
-        f"{run.config.dataset.evaluate_on} {metrics('test')}"
-    )
+    line = f"epoch {row['epoch']:>{len(str(run.epochs))}.{digits}f}/{run.epochs}"
+    line += f"  rate {row['dropout_rate']:.3f}"
+    for split, title in (("train", "train"), ("test", run.config.dataset.evaluate_on)):
+        if run.metric != LOSS:
+            title += f" {run.metric.spell(row[f'{split}_{run.metric.name}'])}"
+        line += f"  {title} loss {row[f'{split}_loss']:.4f}"
+    return line
 
 
 def show_metrics(values: Row, run: RunSpec) -> None:

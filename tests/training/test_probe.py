@@ -14,6 +14,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 
 from early_late.base.errors import Stopped
 from early_late.gradients.statistics import Sample
+from early_late.training.probe import describe_probe
 
 
 def test_over_all_samples_the_corrected_squared_norm_is_exactly_right():
@@ -105,6 +106,17 @@ def test_the_default_sample_grows_only_where_the_gradient_is_weak():
 def test_the_defaults_follow_the_size_of_the_run(options, expected):
     gde = prepared(*options.split()).config.gde
     assert (gde.points, gde.batches, gde.reference_size) == expected
+
+
+def test_only_a_run_that_measures_gradients_describes_that():
+    run = prepared(*PENGUINS)
+    [line] = describe_probe(run)
+    assert line == "GDE at 2 points: 2 mini-batches against the whole training set."
+    assert "GDE" not in str(run.notes)
+    unmeasured = run.with_seed(1, probe=False)
+    assert describe_probe(unmeasured) == []
+    logs = [train_in("runs", [each])[0] / "train.log" for each in (run, unmeasured)]
+    assert [line in log.read_text() for log in logs] == [True, False]
 
 
 def test_a_reference_size_that_is_no_count_is_refused(refused):
