@@ -6,7 +6,7 @@ every arm, every seed and every resume gets the same answer, and rounds the same
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map
 from early_late.base.randomness import seeded
 from early_late.config.schema import ScheduleConfig
 from early_late.data.images.decoding import FileSplit
-from early_late.dropout.sites import find_sites
+from early_late.dropout.sites import find_sites, nothing_dropped
 from early_late.fast import kernels
 from early_late.models.setup import model_of
 from early_late.store.identity import TREATMENT, digest, without
@@ -43,50 +43,39 @@ KERNELS = {
 # With channels last, BatchNorm adds up its statistics in another order.
 TOLERANCES = {OUR_FUNCTIONS: 1e-3, ONEDNN: 1e-3, CHANNELS_LAST: 1e-2}
 
+_outcomes: dict[str, Any] = {}
+
 
 @dataclass(frozen=True)
 class Tuning:
     kernels: tuple[str, ...]
     max_threads: int | None
     evaluation_size: int  # examples in one forward pass
-    notes: tuple[str, ...] = ()  # for train.log: what is used, and what failed
-
-
-_outcomes: dict[str, Any] = {}
-
-
-def outcome_of(trial: Callable[..., Any], loader: Loader, *arguments: object) -> Any:
-    """Make a trial once in this process, for all seeds and schedules."""
-    shared = without(loader.run.identity, *TREATMENT, "seed", "gde.")
-    setting = [shared, loader.run.micro_batch_size, str(loader.ranks.device)]
-    key = digest([trial.__name__, *setting, *arguments])
-    if key not in _outcomes:
-        _outcomes[key] = trial(loader, *arguments)
-    return _outcomes[key]
 
 
 @contextmanager
-def tuned(model: nn.Module, loader: Loader) -> Iterator[None]:
-    tuning = tuning_of(loader)
+def tuned(model: nn.Module, loader: Loader) -> Iterator[tuple[str, ...]]:
+    """Gives the names of the kernels in use."""
+    tuning = Tuning((), None, loader.run.micro_batch_size)
+    if loader.ranks.device.type == "cpu":
+        tuning = loader.ranks.from_first(outcome_of(_choose_tuning, loader)) or tuning
     loader.evaluation_size = tuning.evaluation_size
     threads = torch.get_num_threads()
     if tuning.max_threads and not loader.run.config.threads:
         threads = min(threads, tuning.max_threads)
     with using_threads(threads), _using(tuning.kernels, model):
-        yield
+        yield tuning.kernels
 
 
-def tuning_of(loader: Loader) -> Tuning:
-    if loader.ranks.device.type != "cpu":
-        return Tuning((), None, loader.run.micro_batch_size)
-    return loader.ranks.from_first(outcome_of(_choose_tuning, loader))
-
-
-def _choose_tuning(loader: Loader) -> Tuning:
-    try:
-        return _Trial(loader).choose()
-    except Exception as error:  # if the fault is the model's, training will run into it too
-        return Tuning((), None, loader.run.micro_batch_size, (f"No quicker kernels: {error!r}",))
+def outcome_of(trial: Callable[..., Any], loader: Loader, *arguments: object) -> Any:
+    """Make a trial once in this process and with seed 0, for all seeds and schedules."""
+    shared = without(loader.run.identity, *TREATMENT, "seed", "gde.")
+    setting = [shared, loader.run.micro_batch_size, str(loader.ranks.device)]
+    key = digest([trial.__name__, *setting, *arguments])
+    if key not in _outcomes:
+        run = loader.run.with_seed(0, probe=False)
+        _outcomes[key] = trial(Loader(run, loader.data, loader.ranks), *arguments)
+    return _outcomes[key]
 
 
 @contextmanager
@@ -97,17 +86,20 @@ def _using(names: tuple[str, ...], model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _choose_tuning(loader: Loader) -> Tuning | None:
+    with suppress(Exception):  # if the fault is the model's, training will run into it too
+        return _Trial(loader).choose()
+    return None
+
+
 class _Trial:
     def __init__(self, loader: Loader) -> None:
-        self.run = loader.run.with_seed(0, probe=False)
+        self.run, data = loader.run, loader.data
         config = replace(self.run.config, schedule=ScheduleConfig("none"))
-        self.notes: list[str] = []
-        self.is_streamed = isinstance(loader.data.train, FileSplit)
-        self.model = model_of(config, loader.data)
-        self.predict = for_prediction(
-            self.model, config.precision, loader.data, loader.ranks.device
-        )
-        with closing(Loader(self.run, loader.data, loader.ranks).training_batches(0)) as batches:
+        self.is_streamed = isinstance(data.train, FileSplit)
+        self.model = model_of(config, data)
+        self.predict = for_prediction(self.model, config.precision, data, loader.ranks.device)
+        with closing(loader.training_batches(0)) as batches:
             self.inputs, self.targets = next(iter(next(batches)))
 
     def choose(self) -> Tuning:
@@ -121,14 +113,16 @@ class _Trial:
             expected = self._outputs_and_gradient()
         chosen: tuple[str, ...] = ()
         for name in self._promising_kernels(sizes or [1]):
-            if self._matches((*chosen, name), expected, TOLERANCES[name]):
-                chosen += (name,)
+            # A model may not take a kernel, as where a view() needs the usual layout.
+            with suppress(Exception), _using((*chosen, name), self.model):
+                pairs = zip(self._outputs_and_gradient(), expected, strict=True)
+                self._try_dropping_and_evaluating()
+                if all(is_close(*pair, TOLERANCES[name]) for pair in pairs):
+                    chosen += (name,)
         # Images that are read from disk get a worker for each thread, and need them all.
         threads = None if self.is_streamed else max(1, math.ceil(sum(sizes) / VALUES_PER_THREAD))
-        evaluation_size = self._evaluation_size(sum(sizes))
-        if chosen:
-            self.notes.append(f"Trains with what matched the plain step: {'; '.join(chosen)}.")
-        return Tuning(chosen, threads, evaluation_size, tuple(self.notes))
+        parts = self._batches_in_an_evaluation(sum(sizes))
+        return Tuning(chosen, threads, parts * self.run.micro_batch_size)
 
     def _promising_kernels(self, sizes: list[int]) -> list[str]:
         if self.run.config.compile or self.run.config.precision != "fp32":
@@ -141,16 +135,6 @@ class _Trial:
             names.append(CHANNELS_LAST)
         return names
 
-    def _matches(self, names: tuple[str, ...], expected: tuple, tolerance: float) -> bool:
-        try:
-            with _using(names, self.model):
-                actual = self._outputs_and_gradient()
-                self._try_dropping_and_evaluating()
-        except Exception as error:  # such as a view() that needs the usual layout
-            self.notes.append(f"Not used: {names[-1]}, which raised {error!r}")
-            return False
-        return all(is_close(*pair, tolerance) for pair in zip(actual, expected, strict=True))
-
     def _outputs_and_gradient(self) -> tuple[Tensor, Tensor]:
         self.predict.train().zero_grad()
         with seeded(0):
@@ -162,30 +146,23 @@ class _Trial:
 
     def _try_dropping_and_evaluating(self) -> None:
         """A model may take other paths there."""
-        sites = find_sites(self.model)
-        try:
-            for site in sites:
+        with nothing_dropped(self.model):  # which afterwards puts the rates back
+            for site in find_sites(self.model):
                 site.set_rate(0.1)
             self._first_outputs(2, training=True)
             self._first_outputs(2, training=False)
-        finally:
-            for site in sites:
-                site.set_rate(0.0)
 
-    def _evaluation_size(self, values_per_batch: int) -> int:
+    def _batches_in_an_evaluation(self, values_per_batch: int) -> int:
         """Several of training's micro-batches at once, unless a prediction depends on its batch."""
-        micro_batch_size = self.run.micro_batch_size
         parts = VALUES_PER_EVALUATION // max(1, values_per_batch)
-        parts = min(parts, MAX_EVALUATION_SIZE // micro_batch_size)
+        parts = min(parts, MAX_EVALUATION_SIZE // self.run.micro_batch_size)
         # In a user's Dataset, padding and random transforms depend on the batch too.
-        if parts < 2 or len(self.targets) < 4 or self.run.config.dataset._target_:
-            return micro_batch_size
-        try:
-            few, more = (self._first_outputs(count, training=False) for count in (2, 4))
-        except Exception as error:  # a model with a fixed batch size
-            self.notes.append(f"Evaluates in training's batches, since others raised {error!r}")
-            return micro_batch_size
-        return parts * micro_batch_size if is_close(more[:2], few, 1e-4) else micro_batch_size
+        if parts > 1 and len(self.targets) >= 4 and not self.run.config.dataset._target_:
+            with suppress(Exception):  # a model may have a fixed batch size
+                few, more = (self._first_outputs(count, training=False) for count in (2, 4))
+                if is_close(more[:2], few, 1e-4):
+                    return parts
+        return 1
 
     @torch.no_grad()
     def _first_outputs(self, count: int, training: bool) -> Tensor:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,8 @@ torch_dropout, torch_attention = functional.dropout, functional.scaled_dot_produ
 @contextmanager
 def our_dropout_and_attention() -> Iterator[None]:
     """Layers look these two functions up at every call, so the model itself stays as it is."""
-    module = cast(Any, functional)
-    before = module.dropout, module.scaled_dot_product_attention
-    module.dropout, module.scaled_dot_product_attention = dropout, attention
-    try:
+    with patch.multiple(functional, dropout=dropout, scaled_dot_product_attention=attention):
         yield
-    finally:
-        module.dropout, module.scaled_dot_product_attention = before
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -87,13 +83,11 @@ def channels_last(model: nn.Module) -> Iterator[None]:
     def convert(_: nn.Module, inputs: tuple) -> tuple:
         return (inputs[0].to(memory_format=torch.channels_last), *inputs[1:])
 
-    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
-    hooks = [layer.register_forward_pre_hook(convert) for layer in convolutions]
-    try:
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                hooks.enter_context(layer.register_forward_pre_hook(convert))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @contextmanager

@@ -41,9 +41,6 @@ class MLPStack:
         first = members[0]
         self.run, self.loader, self.step = first.run, first.loader, first.step
         self.history, self.device = first.history, first.ranks.device
-        names = [name for name, _ in first.model.named_parameters()]
-        if [name.rpartition(".")[2] for name in names] != ["weight", "bias"] * (len(names) // 2):
-            raise ValueError("Only layers with one weight and one bias can be stacked.")
 
         # All weights lie in one flat tensor and all biases in another: two tensors to update.
         self.places: dict[str, tuple[str, slice, torch.Size]] = {}
@@ -60,7 +57,7 @@ class MLPStack:
             resumed_state = member.optimizer.state if member.step else {}
             state = {p: resumed_state.get(p, {}) for p in member.model.parameters()}
             member.optimizer = cast(Any, IdleOptimizer(state))
-        values, gradients = zip(*map(self._share_with_members, names), strict=True)
+        values, gradients = zip(*map(self._share_with_members, self.places), strict=True)
         self.weights, self.biases = values[::2], [bias[:, :, None] for bias in values[1::2]]
         self.weight_gradients, self.bias_gradients = gradients[::2], gradients[1::2]
 
@@ -135,15 +132,11 @@ class MLPStack:
         for name, (split, indices) in evaluation_sets(self.loader).items():
             chunks = self.loader.chunks(indices, _scoring_size(self.loader))
             by_chunk = [
-                [
-                    self.run.task.scores(logits.T, targets)
-                    for logits in self.predict(cast(Tensor, inputs))
-                ]
-                for inputs, targets in self.loader.plain(split, chunks)
+                [self.run.task.scores(logits.T, y) for logits in self.predict(cast(Tensor, x))]
+                for x, y in self.loader.plain(split, chunks)
             ]
-            for number, evaluation in enumerate(evaluations):
-                scores = [by_member[number] for by_member in by_chunk]
-                evaluation[name] = joined(scores, chunks, self.loader)
+            for evaluation, scores in zip(evaluations, zip(*by_chunk, strict=True), strict=True):
+                evaluation[name] = joined(list(scores), chunks, self.loader)
         return evaluations
 
     def _share_with_members(self, name: str) -> tuple[Tensor, Tensor]:
@@ -227,12 +220,11 @@ class MLPStack:
 
 def evaluation_sizes(loader: Loader) -> set[int]:
     """The numbers of examples in the products of an evaluation."""
-    chunks = [
-        chunk
-        for _, indices in evaluation_sets(loader).values()
-        for chunk in loader.chunks(indices, _scoring_size(loader))
-    ]
-    return {len(part) for chunk in chunks for part in torch.from_numpy(chunk).split(PRODUCT_SIZE)}
+    sizes: set[int] = set()
+    for _, indices in evaluation_sets(loader).values():
+        for chunk in loader.chunks(indices, _scoring_size(loader)):
+            sizes.update(map(len, torch.from_numpy(chunk).split(PRODUCT_SIZE)))
+    return sizes
 
 
 def _scoring_size(loader: Loader) -> int:

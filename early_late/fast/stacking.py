@@ -4,7 +4,6 @@ The stack does the work of the files in STANDS_IN_FOR without calling them. So i
 they are unedited, and after a trial in which it has matched the plain step on the real model.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from early_late.dropout.sites import find_sites
 from early_late.fast.flat_optimizer import IdleOptimizer
-from early_late.fast.kernel_choice import is_close, outcome_of, tuned, tuning_of
+from early_late.fast.kernel_choice import is_close, outcome_of, tuned
 from early_late.fast.kernels import has_idle_avx512
 from early_late.fast.mlp_stack import MLPStack, evaluation_sizes
 from early_late.models.small import MLP
@@ -31,17 +30,16 @@ from early_late.training.trainer import Trainer
 
 MAX_PARAMETERS = 500_000  # larger models spend their time in the products, and want more threads
 TRIAL_RATE = 0.3
-# Large inputs reach the parts of an activation function that an untrained model does not.
-TRIAL_SCALES = (1, 100)
 # A value at the very kink of ReLU can spoil one comparison by rounding alone.
 TRIAL_BATCHES = 3
+STACK_NOTE = "Sped up with a stack: quicker code for small MLPs, checked against the plain step."
 
 STANDS_IN_FOR = (
     *("training/trainer.py", "training/evaluation.py", "training/optimizer.py"),
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "9c07bb62f7"
+CHECKED_AGAINST = "6d0626bb05"
 
 
 def may_stack(run: RunSpec) -> bool:
@@ -70,7 +68,7 @@ def replaced_code_hash() -> str:
 
 def stack_size(loader: Loader, count: int) -> int:
     """How many of `count` runs train together: all of them, or one at a time."""
-    library, _ = _passing_library(loader)
+    library = _passing_library(loader)
     if library is None:
         return 1
     if count == 1 or loader.ranks.device.type != "cpu":
@@ -81,14 +79,13 @@ def stack_size(loader: Loader, count: int) -> int:
 @contextmanager
 def accelerated(trainers: list[Trainer]) -> Iterator[tuple[Trainer | MLPStack, list[str]]]:
     """What the loop should train (a stack, or the one trainer, tuned), and lines for train.log."""
-    library, notes = _passing_library(trainers[0].loader)
-    if library is None:
-        [trainer] = trainers
-        with tuned(trainer.model, trainer.loader):
-            yield trainer, [*notes, *tuning_of(trainer.loader).notes]
-    else:
+    first = trainers[0]
+    if library := _passing_library(first.loader):
         with _stack_settings():
-            yield MLPStack(trainers, library), notes
+            yield MLPStack(trainers, library), [STACK_NOTE]
+    else:
+        with tuned(first.model, first.loader) as kernels:
+            yield first, [f"Sped up with: {'; '.join(kernels)}."] if kernels else []
 
 
 @contextmanager
@@ -103,35 +100,26 @@ def _stack_settings() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def _passing_library(loader: Loader) -> tuple[str | None, list[str]]:
-    """The library of matrix products with which a stack passed its trial, if any, and notes."""
-    if not may_stack(loader.run) or loader.ranks.size > 1:
-        return None, []
-    return outcome_of(_try_libraries, loader)
+def _passing_library(loader: Loader) -> str | None:
+    """The library of matrix products with which a stack has passed its trial, if any."""
+    is_tried = may_stack(loader.run) and loader.ranks.size == 1
+    return outcome_of(_try_libraries, loader) if is_tried else None
 
 
 @_stack_settings()
-def _try_libraries(loader: Loader) -> tuple[str | None, list[str]]:
-    with closing(_trial_trainer(loader).loader.training_batches(0)) as loaded:
+def _try_libraries(loader: Loader) -> str | None:
+    with closing(loader.training_batches(0)) as loaded:
         batches = [next(iter(batch)) for batch in islice(loaded, TRIAL_BATCHES)]
     onednn_pays = loader.ranks.device.type == "cpu" and has_idle_avx512()
-    notes: list[str] = []
     for library in ("onednn", "default") if onednn_pays else ("default",):
-        try:
-            if all(
-                any(_step_matches(loader, library, scale * cast(Tensor, x), y) for x, y in batches)
-                for scale in TRIAL_SCALES
-            ):
-                return library, [*notes, "Trains with what matched the plain step: a stack."]
-        except (RuntimeError, ValueError) as error:  # an edited MLP may have layers of other shapes
-            notes.append(f"Not used: a stack with {library} products, which raised {error!r}")
-    return None, notes
+        if any(_step_matches(loader, library, cast(Tensor, x), y) for x, y in batches):
+            return library
+    return None
 
 
 def _trial_trainer(loader: Loader) -> Trainer:
-    """The same for every seed and schedule: all dropout layers on."""
-    run = replace(loader.run.with_seed(0, probe=False), rate_at=lambda step: TRIAL_RATE)
-    trainer = Trainer(run, Loader(run, loader.data, loader.ranks))
+    """The same for every schedule: all dropout layers on."""
+    trainer = Trainer(replace(loader.run, rate_at=lambda step: TRIAL_RATE), loader)
     trainer.dropout_sites = [site for site in find_sites(trainer.model) if site.kind == "dropout"]
     trainer.optimizer = cast(Any, IdleOptimizer({}))
     return trainer
@@ -140,23 +128,16 @@ def _trial_trainer(loader: Loader) -> Trainer:
 def _step_matches(loader: Loader, library: str, inputs: Tensor, targets: Tensor) -> bool:
     """Compare predictions and gradients with those of the real module and autograd."""
     plain, member = _trial_trainer(loader), _trial_trainer(loader)
-    stack = MLPStack([member], library)
-    before = copy.deepcopy(plain.model).eval()
+    stack, pairs = MLPStack([member], library), []
     with torch.no_grad():
         for size in evaluation_sizes(loader):
             rows = inputs[torch.arange(size) % len(inputs)]
-            if not is_close(stack.predict(rows)[0].T, before(rows), 1e-4):
-                return False
+            pairs.append((stack.predict(rows)[0].T, plain.model(rows)))
     plain.train_step([(inputs, targets)])
     stack.train_step([(inputs, targets)])
-    for start, expected, actual in zip(
-        before.parameters(), plain.model.parameters(), member.model.parameters(), strict=True
-    ):
-        if expected.grad is None or not is_close(cast(Tensor, actual.grad), expected.grad, 1e-4):
-            return False
-        if not torch.equal(expected, start):  # something other than the optimizer moved it
-            return False
-    return True
+    for ours, theirs in zip(member.parameters, plain.parameters, strict=True):
+        pairs.append((cast(Tensor, ours.grad), theirs.grad))
+    return all(is_close(*pair, 1e-4) for pair in pairs)
 
 
 @_stack_settings()

@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 import torch
 from helpers import (
-    PENGUINS,
     TINY,
     StopAfter,
     assert_same_run,
@@ -22,7 +21,7 @@ from torch.nn import functional
 
 from early_late.base.errors import Stopped
 from early_late.fast import kernel_choice as tuning
-from early_late.fast import kernels, mlp_stack, stacking
+from early_late.fast import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -95,12 +94,16 @@ class Net(nn.Module):
 """
 
 
+def tuning_of(run):
+    return tuning.outcome_of(tuning._choose_tuning, trainer_of(run).loader)
+
+
 def tuning_for(layer="nn.ReLU()", flat="x.flatten(1)"):
     module = write_module(NET.format(layer=layer, flat=flat))
     run = prepared(*TINY, f"model._target_={module}.Net")
     train_in(module, [run])
     assert summary(run.folder.path)["status"] == "finished"
-    return tuning.tuning_of(trainer_of(run).loader)
+    return tuning_of(run)
 
 
 def test_a_model_that_cannot_take_a_kernel_keeps_the_others():
@@ -119,8 +122,8 @@ def test_predictions_that_depend_on_their_batch_are_made_in_training_sized_batch
 def test_products_that_are_rounded_to_bf16_are_turned_down(monkeypatch):
     monkeypatch.setattr(kernels, "has_idle_avx512", lambda: True)
     monkeypatch.setattr(kernels, "onednn_products", lambda: torch.autocast("cpu", torch.bfloat16))
-    loader = trainer_of(prepared("model=cnn", "dataset.train_size=512")).loader
-    assert tuning.tuning_of(loader).kernels == ("our dropout and attention",)
+    run = prepared("model=cnn", "dataset.train_size=512")
+    assert tuning_of(run).kernels == ("our dropout and attention",)
 
 
 @pytest.mark.parametrize("model", ["vit_micro", "resnet_micro"])
@@ -135,7 +138,7 @@ def test_a_tuned_run_ends_as_a_plain_one_and_resumes_exactly(model, monkeypatch)
 
     [tuned] = train_in("tuned", [run])
     assert "our dropout and attention" in (tuned / "train.log").read_text()
-    monkeypatch.setattr(tuning, "tuning_of", lambda _: tuning.Tuning((), 1, 64))
+    monkeypatch.setattr(tuning, "outcome_of", lambda *_: tuning.Tuning((), 1, 64))
     [plain] = train_in("plain", [run])
     torch.testing.assert_close(weights(tuned), weights(plain), atol=1e-3, rtol=1e-3)
     tables = [pd.read_csv(folder / "epochs.csv").filter(like="loss") for folder in (tuned, plain)]
@@ -146,16 +149,3 @@ def test_a_small_model_takes_one_thread_unless_the_user_says_otherwise(run):
     for threads, expected in (("null", 1), ("2", 2)):
         run("train", *TINY, "model=cnn", f"threads={threads}", f"output_dir=t{threads}")
         assert summary(f"t{threads}")["threads"] == expected
-
-
-def test_an_error_in_a_stacks_trial_is_in_the_log_of_its_run_alone(monkeypatch):
-    def broken():
-        raise RuntimeError("no oneDNN today")
-
-    monkeypatch.setattr(stacking, "has_idle_avx512", lambda: True)
-    monkeypatch.setattr(mlp_stack, "onednn_products", broken)
-    [stacked] = train_in("stacked", [prepared(*PENGUINS)])
-    [other] = train_in("other", [prepared(*PENGUINS, "clip_grad_norm=1")])
-    assert "no oneDNN today" in (stacked / "train.log").read_text()
-    assert "plain step: a stack" in (stacked / "train.log").read_text()
-    assert "no oneDNN today" not in (other / "train.log").read_text()

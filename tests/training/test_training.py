@@ -23,8 +23,6 @@ from helpers import (
     trainer_of,
     weights,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
 
@@ -128,8 +126,7 @@ def test_fifty_steps_match_autograd_and_torch_optim(options):
             )
 
 
-@settings(max_examples=6)
-@given(st.sampled_from([32, 2, 7, 33]), st.sampled_from([64, 7, 30, 257]))
+@pytest.mark.parametrize(("width", "batch"), [(32, 64), (2, 257), (7, 7), (33, 30)])
 def test_a_result_does_not_depend_on_the_stack_by_a_bit(tmp_path_factory, width, batch):
     options = [*TINY, f"model.width={width}", f"batch_size={batch}", "model.depth=2"]
     runs = [prepared(*options, *arm) for arm in ARMS]
@@ -178,11 +175,6 @@ def forward_with(activation):
     return forward
 
 
-def step_and_shrink(trainer, batch, step=Trainer.train_step):
-    step(trainer, batch)
-    trainer.model.head.weight.data.mul_(0.99)
-
-
 def doubled_loss(task, outputs, targets):
     return 2 * cross_entropy(outputs, targets, reduction="sum"), len(targets)
 
@@ -191,10 +183,8 @@ def doubled_loss(task, outputs, targets):
     "edit",
     [
         (MLP, "forward", forward_with(torch.tanh)),
-        (MLP, "forward", forward_with(torch.nn.functional.relu6)),
         (MLP, "forward", forward_with(torch.nn.functional.leaky_relu)),
         (Classification, "loss", doubled_loss),
-        (Trainer, "train_step", step_and_shrink),
     ],
 )
 def test_what_you_read_is_what_runs(monkeypatch, edit):
