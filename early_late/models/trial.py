@@ -39,7 +39,7 @@ def trial_batch(config: Config, data: Data) -> tuple[Inputs, Tensor]:
 def explaining_failures(config: Config, data: Data) -> AbstractContextManager:
     batch = tree_map(lambda x: f"{x.dtype} {tuple(x.shape)}", trial_batch(config, data)[0])
     opening = f"{label_of(config.model)} fails on a batch of {batch}"
-    return as_user_error(opening, "\nChoose a model for such inputs, or change the data.")
+    return as_user_error(opening, "\nChange the model, or store numbers as floats, channels first.")
 
 
 def check_fit(config: Config, data: Data, task: Task, model: nn.Module) -> Any:
