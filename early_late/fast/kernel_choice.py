@@ -6,7 +6,7 @@ every arm, every seed and every resume gets the same answer, and rounds the same
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -51,20 +51,21 @@ class Tuning:
     kernels: tuple[str, ...]
     max_threads: int | None
     evaluation_size: int  # examples in one forward pass
+    notes: tuple[str, ...] = ()  # for train.log: what is used, and what failed
 
 
 @contextmanager
 def tuned(model: nn.Module, loader: Loader) -> Iterator[tuple[str, ...]]:
-    """Gives the names of the kernels in use."""
+    """Gives the notes for train.log."""
     tuning = Tuning((), None, loader.run.micro_batch_size)
     if loader.ranks.device.type == "cpu":
-        tuning = loader.ranks.from_first(outcome_of(_choose_tuning, loader)) or tuning
+        tuning = loader.ranks.from_first(outcome_of(_choose_tuning, loader))
     loader.evaluation_size = tuning.evaluation_size
     threads = torch.get_num_threads()
     if tuning.max_threads and not loader.run.config.threads:
         threads = min(threads, tuning.max_threads)
     with using_threads(threads), _using(tuning.kernels, model):
-        yield tuning.kernels
+        yield tuning.notes
 
 
 def outcome_of(trial: Callable[..., Any], loader: Loader, *arguments: object) -> Any:
@@ -86,15 +87,28 @@ def _using(names: tuple[str, ...], model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _choose_tuning(loader: Loader) -> Tuning | None:
-    with suppress(Exception):  # if the fault is the model's, training will run into it too
-        return _Trial(loader).choose()
-    return None
+@contextmanager
+def _optional(name: str, notes: list[str]) -> Iterator[None]:
+    """A speed-up that fails is left out. If the fault is the model's, training will meet it too."""
+    try:
+        yield
+    except Exception as error:
+        notes.append(f"Not used: {name}, which raised {error!r}")
+
+
+def _choose_tuning(loader: Loader) -> Tuning:
+    notes: list[str] = []
+    tuning = Tuning((), None, loader.run.micro_batch_size)
+    with _optional("the trial of quicker kernels", notes):
+        tuning = _Trial(loader, notes).choose()
+    if tuning.kernels:
+        notes.append(f"Sped up with: {'; '.join(tuning.kernels)}.")
+    return replace(tuning, notes=tuple(notes))
 
 
 class _Trial:
-    def __init__(self, loader: Loader) -> None:
-        self.run, data = loader.run, loader.data
+    def __init__(self, loader: Loader, notes: list[str]) -> None:
+        self.run, self.notes, data = loader.run, notes, loader.data
         config = replace(self.run.config, schedule=ScheduleConfig("none"))
         self.is_streamed = isinstance(data.train, FileSplit)
         self.model = model_of(config, data)
@@ -114,7 +128,7 @@ class _Trial:
         chosen: tuple[str, ...] = ()
         for name in self._promising_kernels(sizes or [1]):
             # A model may not take a kernel, as where a view() needs the usual layout.
-            with suppress(Exception), _using((*chosen, name), self.model):
+            with _optional(name, self.notes), _using((*chosen, name), self.model):
                 pairs = zip(self._outputs_and_gradient(), expected, strict=True)
                 self._try_dropping_and_evaluating()
                 if all(is_close(*pair, TOLERANCES[name]) for pair in pairs):
@@ -158,7 +172,7 @@ class _Trial:
         parts = min(parts, MAX_EVALUATION_SIZE // self.run.micro_batch_size)
         # In a user's Dataset, padding and random transforms depend on the batch too.
         if parts > 1 and len(self.targets) >= 4 and not self.run.config.dataset._target_:
-            with suppress(Exception):  # a model may have a fixed batch size
+            with _optional("larger batches in evaluations", self.notes):  # its size may be fixed
                 few, more = (self._first_outputs(count, training=False) for count in (2, 4))
                 if is_close(more[:2], few, 1e-4):
                     return parts

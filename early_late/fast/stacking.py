@@ -84,8 +84,8 @@ def accelerated(trainers: list[Trainer]) -> Iterator[tuple[Trainer | MLPStack, l
         with _stack_settings():
             yield MLPStack(trainers, library), [STACK_NOTE]
     else:
-        with tuned(first.model, first.loader) as kernels:
-            yield first, [f"Sped up with: {'; '.join(kernels)}."] if kernels else []
+        with tuned(first.model, first.loader) as notes:
+            yield first, list(notes)
 
 
 @contextmanager

@@ -17,8 +17,8 @@ from early_late.base.randomness import seeded
 from early_late.config.schema import Config, ScheduleConfig
 from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
-from early_late.dropout.check import DropoutCheck, Recording
-from early_late.dropout.sites import Site
+from early_late.dropout.check import DROPPING, DropoutCheck, Recording
+from early_late.dropout.sites import Site, find_sites
 from early_late.models.build import call, label_of
 from early_late.models.setup import model_of, set_up_model
 from early_late.models.weights import copied, load_state, outputs_of, sample_outputs, state_of
@@ -157,7 +157,7 @@ def _check_no_further_loss(label: str, outputs: Any) -> None:
         if any(tensor.numel() == 1 and tensor.requires_grad for tensor in tensors):
             raise UserError(
                 f"{label} also returns a loss ({name}), which training would leave out.\nTurn that "
-                "off, or keep your own training loop and use early_late.diagnose."
+                "off, or keep your own training loop (docs/own-loop.md)."
             )
 
 
@@ -195,13 +195,23 @@ def _check_dropout(
     dropout = config.dropout
     # Whatever kind is scheduled, no other dropout may stay on unasked.
     check = DropoutCheck(model, sites, "dropout", dropout.include, dropout.exclude)
+    at_zero = _record(model, sites, 0.0, inputs)
     try:
-        stays_on = check.stays_on(_record(model, sites, 0.0, inputs))
+        stays_on = check.stays_on(at_zero)
     except ValueError as error:
         raise UserError(re.sub(r"\b(include|exclude)\b", r"dropout.\1", str(error))) from error
     notes = [f"Left dropping at its own rate: {', '.join(stays_on)}."] if stays_on else []
+    holders = {inner for site in find_sites(model) for inner in site.module.modules()}
+    notes += [
+        f"{draw.name} calls {draw.function} at any rate. If that makes a dropout mask, name its "
+        "rate in dropout.include."
+        for draw in at_zero.draws
+        if not DROPPING.search(draw.function) and draw.module not in holders
+    ][:1]
     if not sites:
         return notes
+    if dropout.rate == 0:
+        notes.append("With dropout.rate=0, nothing is dropped.")
     dropping = _record(model, sites, TRIAL_RATE, inputs)
     if not check.has_dropped(dropping):
         raise UserError(

@@ -267,6 +267,7 @@ def test_a_rate_that_only_include_names_is_zero_without_dropout_too():
     options = [*TINY, f"model._target_={module}.Net", "schedule=none"]
     named, unnamed = prepared(*options, "dropout.include=[q]"), prepared(*options)
     assert [trainer_of(run).model.q for run in (named, unnamed)] == [0, 0.5]
+    assert ["calls rand_like" in " ".join(run.notes) for run in (named, unnamed)] == [False, True]
     assert named.identity != unnamed.identity
 
 
