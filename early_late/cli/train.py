@@ -16,6 +16,7 @@ from early_late.launch.stopping import StopRequest
 from early_late.store.folder import RunFolder
 from early_late.training.devices import Ranks, join_ranks
 from early_late.training.prepare import prepare
+from early_late.training.probe import describe_probe
 from early_late.training.screen import epoch_line, show_metrics
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
@@ -48,7 +49,7 @@ def train_one(composer: Composer) -> RunSpec:
             run.folder.check_free_for(run.identity, run.ignores_code_changes)
             if not config.dry_run:
                 claim(run)
-        show_notes(run.notes)
+        show_notes([*run.notes, *describe_probe(run)])
         if config.dry_run:
             show_dry_run([[run]], Launcher("Basic", {}, 1))
             return run

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -125,6 +126,7 @@ class Composer:
     def _initialized(self) -> Iterator[tuple[str, list[str]]]:
         with (
             self.hydra_arguments() as (folder, name, overrides),
+            patch.object(GlobalHydra.instance(), "hydra", None),  # the caller's own, if it has one
             hydra.initialize_config_dir(str(folder), job_name="train", version_base="1.3"),
         ):
             yield name, overrides

@@ -143,6 +143,7 @@ class ProbeConfig:
         COUNT_OR_ALL,
     )
     cosine: bool = setting(False, "Log the cosine between whole-set gradients one step apart.")
+    by_layer: bool = setting(False, "Also measure each layer's GDE and share of the gradient.")
 
 
 @dataclass

@@ -130,7 +130,7 @@ def _files_of(targets: list[str], layers: Iterable[type] = ()) -> list[Path]:
         if not imported_at < file.stat().st_mtime < time.time():
             _as_imported.setdefault(file, code_hash(file))
         if _as_imported.get(file) != code_hash(file):
-            raise UserError(f"{file} was saved after it was imported. Run the command again.")
+            raise UserError(f"{file} was saved after it was imported. Start Python anew.")
     return sorted(files)
 
 

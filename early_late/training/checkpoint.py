@@ -28,6 +28,7 @@ def save_checkpoint(trainer: Trainer) -> None:
         "step": trainer.step,
         "epochs": history.epochs,
         "gradients": history.gradients,
+        "layers": history.layers,
         "scores": scores.pop(trainer.run.metric.name, None),
         "other_scores": scores,  # so that a study on another metric can reuse the run
         "preprocessing": trainer.loader.data.preprocessing,
@@ -63,6 +64,7 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         trainer.optimizer.load_state_dict({"state": by_index, "param_groups": groups})
     trainer.probe.gradient_before = checkpoint.get("gradient_before")
     history.epochs, history.gradients = checkpoint["epochs"], checkpoint["gradients"]
+    history.layers = checkpoint["layers"]
     history.seconds, history.probe_seconds = checkpoint["seconds"], checkpoint["probe_seconds"]
     if checkpoint["scores"] is not None:
         scores = checkpoint["other_scores"] | {trainer.run.metric.name: checkpoint["scores"]}

@@ -127,7 +127,9 @@ def using_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class _Calling(nn.Module):
+class Calling(nn.Module):
+    """Calls a model in the run's precision, and with a dict of inputs too."""
+
     def __init__(self, model: nn.Module, bf16: bool, device: torch.device) -> None:
         super().__init__()
         self.model, self.bf16, self.device_type = model, bf16, device.type
@@ -138,9 +140,8 @@ class _Calling(nn.Module):
 
 
 def for_prediction(model: nn.Module, precision: str, data: Data, device: torch.device) -> nn.Module:
-    """The model in the run's precision, and such that it takes a dict of inputs too."""
     bf16 = precision == "bf16"
-    return _Calling(model, bf16, device) if bf16 or isinstance(data.example[0], dict) else model
+    return Calling(model, bf16, device) if bf16 or isinstance(data.example[0], dict) else model
 
 
 def for_training(model: nn.Module, config: Config, ranks: Ranks) -> nn.Module:

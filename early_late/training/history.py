@@ -19,6 +19,7 @@ class History:
     status: str = "running"  # or finished, or diverged
     epochs: list[Row] = field(default_factory=list)  # the rows of epochs.csv
     gradients: list[Row] = field(default_factory=list)  # and of gradients.csv
+    layers: list[Row] = field(default_factory=list)  # and of layers.csv
     scores: Scores = field(default_factory=dict)  # of the latest evaluation's held-out examples
     seconds: float = 0.0
     probe_seconds: float = 0.0
@@ -55,8 +56,9 @@ class History:
         elif self._last_evaluated_step() == self.run.total_steps:
             self.status = "finished"
 
-    def add_gradients(self, row: Row, seconds: float) -> None:
+    def add_gradients(self, row: Row, layers: list[Row], seconds: float) -> None:
         self.gradients.append(row)
+        self.layers += layers
         self.probe_seconds += seconds
 
     def _last_evaluated_step(self) -> int:

@@ -67,6 +67,8 @@ class RunLog:
         save_checkpoint(self.trainer)
         self.folder.write_rows("epochs.csv", self.history.epochs, self.run.metrics)
         self.folder.write_rows("gradients.csv", self.history.gradients, self.run.metrics)
+        if self.history.layers:
+            self.folder.write_rows("layers.csv", self.history.layers, [])
         self.folder.write_summary(self._summary())
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from early_late.gradients.statistics import GradientStats, Reference, cosine
 from early_late.models.small import MLP
 from early_late.store.folder import Row
 from early_late.training.batches import Loader
+from early_late.training.devices import Calling
 from early_late.training.spec import RunSpec
 
 REFERENCE, MINI_BATCHES, MASKS = range(3)  # each has a random stream of its own
@@ -44,13 +44,13 @@ class Probe:
     def __init__(self, run: RunSpec, model: nn.Module, sites: list[Site], loader: Loader) -> None:
         """The model must still hold its initial weights."""
         self.run, self.model, self.sites, self.loader = run, model, sites, loader
-        self.meter = Meter(model, self._mean_loss, loader.ranks.sum)
+        self.meter = Meter(model, self._mean_loss, loader.ranks.sum, run.config.gde.by_layer)
         self.initial_weights = self._weights() if run.probe_steps else torch.empty(0)
         self.chunk_size = run.micro_batch_size  # of the whole set; BatchNorm and mixup depend on it
         self.gradient_before: Tensor | None = None  # the whole-set gradient of the previous step
 
-    def measure(self, step: int) -> tuple[Row, float]:
-        """A row of gradients.csv, and the seconds that it took."""
+    def measure(self, step: int) -> tuple[Row, list[Row], float]:
+        """A row of gradients.csv, any rows of layers.csv, and the seconds that it took."""
         started = time.monotonic()
         order, batches = self._draw_examples(step)
         rate = self.run.rate_at(step)
@@ -63,7 +63,7 @@ class Probe:
             stats = self._compare(batches, reference, step) if rate else masks_off
         before, self.gradient_before = self.gradient_before, None
         moved = (self._weights() - self.initial_weights).double().numpy()
-        row = asdict(stats) | {
+        row = stats.row() | {
             "step": step,
             "dropout_rate": rate,
             "distance": math.sqrt(np.square(moved).sum()),  # norm() rounds by the thread count
@@ -71,7 +71,9 @@ class Probe:
             "reference_size": reference_size,
             "whole_set_cosine": math.nan if before is None else cosine(before, reference.gradient),
         }
-        return row, time.monotonic() - started
+        wrapper = "model." if isinstance(self.model, Calling) else ""
+        layers = [r | {"layer": r["layer"].removeprefix(wrapper)} for r in stats.layer_rows(step)]
+        return row, layers, time.monotonic() - started
 
     def look_ahead(self, step: int) -> float:
         """For gde.cosine: today's gradient on the next step's examples. Returns the seconds."""

@@ -39,7 +39,9 @@ def script(middle="", end=REPORT):
 
 
 def statuses():
-    return sorted(summary(file.parent)["status"] for file in Path("out").glob("runs/*/summary.json"))
+    return sorted(
+        summary(file.parent)["status"] for file in Path("out").glob("runs/*/summary.json")
+    )
 
 
 def test_the_readmes_script_gives_the_cutoff_figure_and_gde_and_still_runs_alone(run):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -167,3 +168,25 @@ def test_a_stop_inside_a_measurement_keeps_the_cosine():
     with pytest.raises(Stopped):
         train_in("stopped", [run], stop_in_the_last_measurement, stop)
     assert_same_run(whole, *train_in("stopped", [run]))
+
+
+def test_gde_by_layer_is_autograds_also_after_a_resume_and_is_drawn(run):
+    spec = prepared(*PENGUINS, "schedule=none", "gde.by_layer=true", "gde.reference_size=all")
+    trainer = trainer_of(spec)
+    order, batches = trainer.probe._draw_examples(0)
+
+    def head_gradient(indices):
+        [(inputs, targets)] = trainer.loader.plain(spec.data.train, [indices])
+        loss = cross_entropy(trainer.model(inputs), targets)
+        parts = torch.autograd.grad(loss, list(trainer.model.head.parameters()))
+        return torch.cat([part.flatten() for part in parts])
+
+    cosines = [cosine_similarity(head_gradient(b), head_gradient(order), 0) for b in batches]
+    with pytest.raises(Stopped):
+        train_in("out", [spec], stop=StopAfter(30))
+    [folder] = train_in("out", [spec])
+    layers = pd.read_csv(folder / "layers.csv").set_index(["step", "layer"])
+    assert layers["gde"][0, "head"] == pytest.approx((1 - sum(cosines) / 2).item() / 2, abs=1e-5)
+    assert layers["share"].groupby("step").sum().tolist() == pytest.approx([1, 1])
+    run("report", "out")
+    assert "GDE by layer" in Path("out/report.html").read_text()

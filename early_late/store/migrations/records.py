@@ -115,7 +115,7 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         for slots in content["optimizer"].values():
             if "momentum" in slots:
                 slots["momentum_buffer"] = slots.pop("momentum")
-    return {"other_scores": {}} | content
+    return {"other_scores": {}, "layers": []} | content
 
 
 def earlier_report(study: Path, trial: dict[str, Any]) -> dict[str, Any] | None:
