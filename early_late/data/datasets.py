@@ -12,16 +12,11 @@ from filelock import FileLock
 
 from early_late.base.errors import UserError, first_line
 from early_late.base.files import make_folder
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data.splits import Source, TensorSplit
 
 FILES = Path(__file__).parent / "files"
-IN_OTHER_FILES = {
-    "folder": "images.folder",
-    "imagenet": "images.folder",
-    "table": "tables.table",
-    "arrays": "arrays",
-    "text": "text",
-}
+IN_SUBFOLDERS = {"folder": "images.folder", "imagenet": "images.folder", "table": "tables.table"}
 SPLIT_KEYS = ("test_fraction", "split", "allow_copies")
 IMAGE_KEYS = ("image_size", "channels", "crop_fraction", "stream", "paper_augmentation", "workers")
 COLUMN_KEYS = ("target", "features", "exclude", "categorical", "group", "match_case")
@@ -37,57 +32,42 @@ KEYS_READ = {
 }
 
 
-def path_of(name: str) -> Path:
+def path_of(name: str | None, key: str = "dataset.path") -> Path:
     """The file or folder that a key names. After `package:`, it is one that we ship."""
-    if name.startswith("package:"):
-        return FILES / name.removeprefix("package:")
-    return Path(name).expanduser()
+    if not name:
+        raise UserError(f"This dataset needs {key}, the path of your data.")
+    shipped = FILES / name.removeprefix("package:")
+    path = shipped if name.startswith("package:") else Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"{key}: {path} does not exist.")
+    return path
 
 
 def holds_our_results(file_names: list[str]) -> bool:
     """Whether the folder with these files is a run, a study or a report, and so no data."""
-    return any(
-        name in ("identity.json", "sweep.json") or name.startswith(".early-late")
-        for name in file_names
-    )
+    has_record = "identity.json" in file_names or "sweep.json" in file_names
+    return has_record or any(name.startswith(".early-late") for name in file_names)
 
 
 def fashion14() -> Source:
     with np.load(FILES / "fashion14.npz") as arrays:
-        train, test = (
-            _split(arrays[f"{part}_images"], arrays[f"{part}_labels"], arrays["classes"].tolist())
-            for part in ("train", "test")
-        )
-    return Source(train, test)
-
-
-def mnist(cache: str) -> Source:
-    return _from_torchvision("MNIST", cache)
-
-
-def fashion_mnist(cache: str) -> Source:
-    return _from_torchvision("FashionMNIST", cache)
-
-
-def cifar10(cache: str) -> Source:
-    return _from_torchvision("CIFAR10", cache)
-
-
-def cifar100(cache: str) -> Source:
-    return _from_torchvision("CIFAR100", cache)
+        classes = arrays["classes"].tolist()
+        train = _split(arrays["train_images"], arrays["train_labels"], classes)
+        return Source(train, _split(arrays["test_images"], arrays["test_labels"], classes))
 
 
 def __getattr__(name: str) -> Any:
     """Import the other loaders on demand, so that the default run need not wait for pandas."""
-    if name not in IN_OTHER_FILES:
+    if name not in KEYS_READ:
         raise AttributeError(name)
-    return import_module(f"early_late.data.{IN_OTHER_FILES[name]}").load
+    return import_module(f"early_late.data.{IN_SUBFOLDERS.get(name, name)}").load
 
 
-def _from_torchvision(name: str, cache_folder: str) -> Source:
+def _from_torchvision(config: DatasetConfig) -> Source:
     from torchvision import datasets
 
-    kind, cache = getattr(datasets, name), Path(cache_folder).expanduser()
+    name = config.name.upper().replace("FASHION_", "Fashion")
+    kind, cache = getattr(datasets, name), Path(config.cache).expanduser()
     make_folder(cache, "dataset.cache")
     try:
         # torchvision narrates every mirror that it tries.
@@ -110,8 +90,9 @@ def _from_torchvision(name: str, cache_folder: str) -> Source:
     return Source(splits[0], splits[1])
 
 
+mnist = fashion_mnist = cifar10 = cifar100 = _from_torchvision
+
+
 def _split(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> TensorSplit:
     inputs = torch.from_numpy(np.ascontiguousarray(images))
-    return TensorSplit(
-        inputs=inputs, targets=labels.astype(np.int64), classes=classes, shape=images.shape[1:]
-    )
+    return TensorSplit(inputs=inputs, targets=labels.astype(np.int64), classes=classes)

@@ -10,19 +10,15 @@ import numpy as np
 from early_late.base.errors import UserError
 from early_late.base.randomness import Stream, generator
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.leaks import with_gap
+from early_late.data.leaks import overlap_of
 from early_late.data.splits import Source, Split
 
 METHODS = ("random", "ordered", "group")
+LEAKING = "examples have a copy, or their group, in training or validation"
 FEW_VALUES = 10  # in a column: these are levels, and there are no others between them
 FEW_ROWS = 100  # different ones
 COMMON = 5  # how often chance must give a row for it to count as common
 MORE_THAN_CHANCE = 3  # times as many repeats as independent columns give, before they are copies
-
-
-def check_group_key(config: DatasetConfig) -> None:
-    if (config.split == "group") != (config.group is not None):
-        raise UserError("dataset.split=group and dataset.group=NAME go together. Give both.")
 
 
 def cut_up(values: np.ndarray, splits: Mapping[str, Split]) -> dict[str, np.ndarray]:
@@ -31,69 +27,63 @@ def cut_up(values: np.ndarray, splits: Mapping[str, Split]) -> dict[str, np.ndar
     return dict(zip(splits, np.split(values, ends[:-1]), strict=True))
 
 
-def with_copies(splits: Mapping[str, Split], copies: np.ndarray) -> dict[str, Split]:
-    parts = cut_up(copies, splits)
-    return {name: replace(split, copies=parts[name]) for name, split in splits.items()}
+def mark_copies(splits: Mapping[str, Split], copies: np.ndarray) -> None:
+    for name, part in cut_up(copies, splits).items():
+        splits[name].copies = part
 
 
 def source_from(splits: Mapping[str, Split], config: DatasetConfig, **details: Any) -> Source:
     """A source that we split further, from "train" and any of "validation" and "test"."""
     if config.split not in (None, *METHODS):
         raise UserError(f"dataset.split must be one of {', '.join(METHODS)}, not {config.split}.")
+    if (config.split == "group") != (splits["train"].groups is not None):
+        raise UserError("dataset.split=group and dataset.group=NAME go together. Give both.")
     return Source(splits["train"], splits.get("test"), splits.get("validation"), config, **details)
 
 
-def split_up(source: Source, is_new: bool) -> Source:
+def split_up(source: Source) -> Source:
     """Hold out a test split where there is none, and keep what training has out of the others."""
     splits, config, notes = source.splits, source.splitting, source.notes
     if config is None:
         return source
-    if config.split == "group" and splits["train"].groups is None:
-        raise UserError("This dataset names no groups. Give it a test split of its own instead.")
     if config.allow_copies:
         splits = {name: replace(split, copies=None) for name, split in splits.items()}
-    train, ordered = splits["train"], config.split == "ordered"
+    train, held_out = splits.pop("train"), splits
     if train.copies is not None and (repeats := len(train) - len(np.unique(train.copies))):
         notes.append(f"{repeats:,} examples are copies of others. No copy is on both sides.")
-    if len(splits) == 1:
+    if not held_out:
         size = max(1, int(len(train) * config.test_fraction + 1e-9))
-        train, test = hold_out(train, size, config.split_seed, source, is_new)
-        notes.append(f"There is no test split, so {len(test):,} examples are held out.")
-        held_out = {"test": test}
-    else:
-        held_out = {name: splits[name] for name in ("validation", "test") if name in splits}
-        if not ordered:  # so that dataset.train_size takes from every class
-            train = train.subset(generator(config.split_seed, Stream.SPLIT).permutation(len(train)))
-    seen = [train]
+        train, held_out["test"] = hold_out(train, size, config.split_seed, source)
+        notes.append(f"There is no test split, so {len(held_out['test']):,} examples are held out.")
+    elif config.split != "ordered":  # so that dataset.train_size takes from every class
+        train = train.subset(generator(config.split_seed, Stream.SPLIT).permutation(len(train)))
+    seen, clean = [train], []
     for name, split in held_out.items():
-        held_out[name] = without_leaks(split, name, seen, notes)
+        clean.append(without(split, leaks(split, seen), f"{name} {LEAKING}", notes))
         seen.append(split)
-    if "test" not in held_out:  # as in ImageNet, where val plays the part of the test split
-        held_out = {"test": held_out["validation"]}
-    return replace(
-        source, train=train, test=held_out["test"], validation=held_out.get("validation")
-    )
+    # The last is the test split. As in ImageNet, a validation split alone plays that part.
+    validation = clean[0] if len(clean) == 2 else None
+    return replace(source, train=train, test=clean[-1], validation=validation)
 
 
-def hold_out(
-    examples: Split, size: int, seed: int, source: Source, is_new: bool
-) -> tuple[Split, Split]:
+def hold_out(examples: Split, size: int, seed: int, source: Source) -> tuple[Split, Split]:
     """The examples to keep, and about `size` others. Groups and copies go as a whole."""
-    units = examples.copies if examples.groups is None else examples.groups
-    if examples.draws_random:
-        source.notes.append("The examples that we hold out get your training transforms too.")
     if source.splitting and source.splitting.split == "ordered":
-        start, end = np.split(np.arange(len(examples)), [len(examples) - size])
-        first = examples.subset(start)
-        return with_gap(first, source.notes) if is_new else first, examples.subset(end)
+        kept, held = np.split(np.arange(len(examples)), [len(examples) - size])
+        gap = min(overlap_of(examples.subset(kept)), len(kept) // 2) if source.leaves_gap else 0
+        return examples.subset(kept[: len(kept) - gap]), examples.subset(held)
+    labels = examples.known_targets() if examples.classes else np.empty(0)
+    if len(labels) < len(examples):  # there are no classes, or only a sample of them is known
+        labels = np.zeros(len(examples), np.int64)
+    units = examples.copies if examples.groups is None else examples.groups
     if units is None or len(np.unique(units)) == len(units):
-        kept, held = stratified(examples.strata(), size, seed)
+        kept, held = stratified(labels, size, seed)
     else:
         firsts = np.sort(np.unique(units, return_index=True)[1])
         if len(firsts) < 2:
             raise UserError("All examples are copies or of one group, so none can be held out.")
         wanted = min(max(1, round(size * len(firsts) / len(examples))), len(firsts) - 1)
-        _, chosen = stratified(examples.strata()[firsts], wanted, seed)
+        _, chosen = stratified(labels[firsts], wanted, seed)
         is_held = np.isin(units, units[firsts[chosen]])
         kept = generator(seed, Stream.SPLIT).permutation(np.flatnonzero(~is_held))
         held = np.flatnonzero(is_held)
@@ -123,15 +113,8 @@ def leaks(examples: Split, seen: list[Split]) -> np.ndarray:
     return found
 
 
-def without_leaks(examples: Split, name: str, seen: list[Split], notes: list[str]) -> Split:
-    """Leave out the examples that leak, and add their number to `notes`."""
-    found = leaks(examples, seen)
-    relation = "a copy" if examples.groups is None else "a copy or their group"
-    place = "training" if len(seen) == 1 else "training or validation"
-    return without(examples, found, f"{name} examples have {relation} in {place}", notes)
-
-
 def without(examples: Split, found: np.ndarray, reason: str, notes: list[str]) -> Split:
+    """Leave out the examples that were found to leak, and add their number to `notes`."""
     if not found.any():
         return examples
     count = f"{found.sum():,} of {len(examples):,} {reason}"
@@ -175,8 +158,6 @@ def _repeats_by_chance(rows: np.ndarray, counts: np.ndarray, different: int) -> 
             expected *= len(values) * step / (float(values[-1]) - float(values[0]) + step)
         if expected.sum() < 0.01:
             break
-    is_common = expected >= COMMON
-    others_fit_chance = (counts - 1)[~is_common].sum() <= MORE_THAN_CHANCE * expected[
-        ~is_common
-    ].sum()
-    return is_common | others_fit_chance
+    is_rare = expected < COMMON
+    rare_fit_chance = (counts - 1)[is_rare].sum() <= MORE_THAN_CHANCE * expected[is_rare].sum()
+    return ~is_rare | rare_fit_chance

@@ -35,35 +35,32 @@ def vetted(source: Source) -> Source:
         if split is not train and not config.allow_copies and _is_same_set(split, train):
             raise UserError(f"The {name} split is the training split. Hold out other examples.")
     we_split = len(splits) == 1 or (config.evaluate_on == "validation" and len(splits) == 2)
-    if config.split is not None or not we_split:
+    if not we_split or config.split not in (None, "ordered"):
         return source
-    if source.task == "language":
-        return replace(source, splitting=replace(config, split="ordered"))
+    if config.split == "ordered" or source.task == "language":
+        return replace(source, splitting=replace(config, split="ordered"), leaves_gap=True)
+    if danger := _danger_of_random_split(train):
+        raise UserError(
+            f"{danger}, and a random split may leak.\nGive held-out splits of your own, or add "
+            "dataset.split=ordered for a series in time, dataset.split=group for several examples "
+            "of one subject (in a table, with dataset.group=COLUMN), or dataset.split=random if "
+            "the examples are independent."
+        )
+    return source
+
+
+def _danger_of_random_split(train: Split) -> str | None:
     if train.draws_random or train.is_sampled:
-        cause = "has random transforms" if train.draws_random else "is too large"
-        cause = f"This dataset {cause}, so we cannot look for copies in it"
-    elif (points := _standardised(train)) is None:
-        return source
-    elif _neighbours_are_alike(train, points):
-        cause = "Neighbouring examples are far more alike than others"
-    elif _share_with_twins(points) > SHARE_WITH_TWINS:
-        cause = "Most examples have a near twin, such as a repeated subject or a converted photo"
-    else:
-        return source
-    raise UserError(
-        f"{cause}, and a random split may leak.\nGive held-out splits of your own, or add "
-        "dataset.split=ordered for a series in time, dataset.split=group for several examples of "
-        "one subject (in a table, with dataset.group=COLUMN), or dataset.split=random if the "
-        "examples are independent."
-    )
-
-
-def with_gap(train: Split, notes: list[str]) -> Split:
-    """Leave out the last training examples, as far as they overlap the held-out ones."""
-    gap = min(overlap_of(train), len(train) // 2)
-    if gap:
-        notes.append(f"Neighbours overlap, so the {gap:,} before the held-out ones are left out.")
-    return train.subset(np.arange(len(train) - gap)) if gap else train
+        return "This dataset has random transforms or is too large, so we cannot look for copies"
+    if (values := train.points()) is None:
+        return None
+    centred = torch.from_numpy(values - values.mean(0))
+    points = (centred / centred.std(0)).nan_to_num(0, 0, 0)
+    if _neighbours_are_alike(train, points):
+        return "Neighbouring examples are far more alike than others"
+    if _share_with_twins(points) > SHARE_WITH_TWINS:
+        return "Most examples have a near twin, such as a repeated subject or a converted photo"
+    return None
 
 
 def overlap_of(examples: Split) -> int:
@@ -81,16 +78,8 @@ def overlap_of(examples: Split) -> int:
     return math.ceil(np.median(shifts)) if len(shifts) > FEWEST / 2 else 0
 
 
-def independent_units(held_out: Split, is_ordered: bool) -> np.ndarray:
-    """A label for each example. Those with different labels count as independent."""
-    if held_out.groups is not None:
-        return held_out.groups
-    if is_ordered:
-        return in_blocks(len(held_out), overlap_of(held_out))
-    return np.arange(len(held_out)) if held_out.copies is None else held_out.copies
-
-
 def in_blocks(examples: int, overlap: int) -> np.ndarray:
+    """A label for each example of a series. Those with different labels count as independent."""
     blocks = min(BLOCKS, examples // max(1, overlap))
     return np.arange(examples) * blocks // examples
 
@@ -125,14 +114,6 @@ def _neighbours_are_alike(examples: Split, points: Tensor) -> bool:
     close = CLOSE * distances[1].median()
     neighbours, others = ((lengths <= close).float().mean() for lengths in distances)
     return bool(neighbours - others > MORE_CLOSE_PAIRS)
-
-
-def _standardised(examples: Split) -> Tensor | None:
-    points = examples.points()
-    if points is None:
-        return None
-    centred = torch.from_numpy(points - points.mean(0))
-    return (centred / centred.std(0)).nan_to_num(0, 0, 0)
 
 
 def _runs_in(examples: Split, index: int) -> set[bytes]:

@@ -24,7 +24,7 @@ def prepare_inputs(inputs: Any, preprocessing: dict[str, Any]) -> Inputs:
     if encoding["kind"] == "text":
         return _from_text(inputs, shape[0])
     if encoding["kind"] == "table":
-        from early_late.data.tables.encoding import encode_further_rows
+        from early_late.data.tables.table import encode_further_rows
 
         batch = encode_further_rows(inputs, encoding)
     elif encoding["kind"] == "images" and not isinstance(inputs, np.ndarray | Tensor):
@@ -39,7 +39,7 @@ def _from_array(array: np.ndarray, shape: tuple[int, ...], holds_pixels: bool) -
     if holds_pixels and array.dtype != np.uint8:
         raise UserError(f"The run was trained on uint8 pixels from 0 to 255, not on {array.dtype}.")
     batch = as_inputs(array)
-    if batch.ndim == 4 and tuple(batch.shape[1:]) != shape:  # floats with the channels last
+    if batch.ndim == 4 and tuple(batch.shape[1:]) != shape:  # its channels are last
         batch = batch.permute(0, 3, 1, 2)
     if tuple(batch.shape[1:]) != shape:
         raise UserError(f"The run takes a batch of examples of shape {shape}, not {array.shape}.")

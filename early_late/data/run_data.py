@@ -20,10 +20,9 @@ from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import bind_part, find_target, parameters_of
 from early_late.config.schema import AugmentConfig, Config
-from early_late.data.arrays import with_channels_first
 from early_late.data.datasets import KEYS_READ
-from early_late.data.holding_out import cut_up, hold_out, leaks, split_up, without, without_leaks
-from early_late.data.leaks import independent_units, overlap_of, vetted
+from early_late.data.holding_out import LEAKING, cut_up, hold_out, leaks, split_up, without
+from early_late.data.leaks import in_blocks, overlap_of, vetted
 from early_late.data.splits import Inputs, Request, Source, Split, moments
 from early_late.data.user_dataset import source_of
 
@@ -36,7 +35,7 @@ class EarlierSplit:
 
     # As Data.split_file wrote it. Without one, the split is made again, without leaks.py.
     file: Path | None = None
-    read: Callable[[DatasetConfig], Source] | None = None  # takes the place of today's reading
+    read: Callable[[DatasetConfig, str], Source] | None = None  # in place of today's loader
 
 
 def follows_todays_rules(earlier: EarlierSplit | None) -> bool:
@@ -51,7 +50,7 @@ class Data:
     fingerprint: str
     source: Source  # with our splits in the place of its own
     available: int  # training examples, before any were set aside
-    sizes_as_read: list[int]  # of the source's own splits
+    sizes: list[int]  # of the source's own splits, as they were read
 
     @property
     def notes(self) -> list[str]:
@@ -66,9 +65,12 @@ class Data:
     @cached_property
     def units(self) -> np.ndarray:
         """A label for each held-out example, which it shares with those that it depends on."""
-        config = self.source.splitting
-        is_ordered = self.source.task == "language" or bool(config and config.split == "ordered")
-        return independent_units(self.held_out, is_ordered)
+        split, config = self.held_out, self.source.splitting
+        if split.groups is not None:
+            return split.groups
+        if self.source.task == "language" or (config and config.split == "ordered"):
+            return in_blocks(len(split), overlap_of(split))
+        return np.arange(len(split)) if split.copies is None else split.copies
 
     @cached_property
     def layout(self) -> str:
@@ -80,13 +82,8 @@ class Data:
     def split_file(self) -> bytes:
         """An .npz of the positions that the two splits have among all examples."""
         file = io.BytesIO()
-        np.savez_compressed(
-            file,
-            train=cast(np.ndarray, self.train.positions),
-            held_out=cast(np.ndarray, self.held_out.positions),
-            sizes_as_read=self.sizes_as_read,
-            available=self.available,
-        )
+        rows: dict[str, Any] = {"train": self.train.positions, "held_out": self.held_out.positions}
+        np.savez_compressed(file, sizes_as_read=self.sizes, available=self.available, **rows)
         return file.getvalue()
 
     @cached_property
@@ -96,11 +93,8 @@ class Data:
         output_shape = tuple(self.targets[0].shape[1:]) or (1,)
         if task != "regression":
             output_shape = (len(self.train.classes) or self.source.vocab_size,)
-        facts = {
-            "input_shape": shape,
-            "in_features": math.prod(shape),
-            "output_shape": output_shape,
-        }
+        facts: dict[str, Any] = {"input_shape": shape, "output_shape": output_shape}
+        facts["in_features"] = math.prod(shape)
         facts |= dict.fromkeys(("num_classes", "out_features"), math.prod(output_shape))
         facts["out_channels"] = 1 if len(output_shape) == 2 else output_shape[0]
         if len(shape) > 1:
@@ -145,9 +139,8 @@ def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
         changes |= {"target_mean": torch.zeros(()), "target_std": torch.ones(())}
     if not changes:
         return data
-    return replace(
-        data, train=replace(data.train, **changes), held_out=replace(data.held_out, **changes)
-    )
+    train, held_out = replace(data.train, **changes), replace(data.held_out, **changes)
+    return replace(data, train=train, held_out=held_out)
 
 
 def load_data(config: DatasetConfig, task: str = "", earlier: EarlierSplit | None = None) -> Data:
@@ -172,34 +165,31 @@ def _read(config: DatasetConfig, task: str, earlier: EarlierSplit | None) -> Sou
     load = bind_part("dataset", config, offered)
     # The seed is for a user's random_split, say.
     with as_user_error(f"Cannot load dataset={config.name}"), seeded(config.split_seed):
-        given = earlier.read(config) if earlier and earlier.read else load()
+        given = earlier.read(config, task) if earlier and earlier.read else load()
     source = given if isinstance(given, Source) else source_of(given, config, task)
     if task not in ("", source.task):
-        raise UserError(
-            f"dataset={config.name} has targets for {source.task} only. Remove task=..."
-        )
+        raise UserError(f"dataset={config.name} has targets for task={source.task} only. Use that.")
     if source.task == "classification" and len(source.train.classes) < 2:
         raise UserError(f"dataset={config.name} has one class only, so there is nothing to learn.")
     return source
 
 
 def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None) -> Data:
-    is_new = follows_todays_rules(earlier)
-    if is_new and config.name == "arrays":
-        source = with_channels_first(source)
     sizes = [len(split) for split in source.splits.values()]
-    positions = cut_up(np.arange(sum(sizes), dtype=np.int32), source.splits)
-    numbered: dict[str, Any] = {
-        name: replace(split, positions=positions[name]) for name, split in source.splits.items()
-    }
+    rows = cut_up(np.arange(sum(sizes), dtype=np.int32), source.splits)
+    numbered: dict = {name: replace(source.splits[name], positions=rows[name]) for name in rows}
     source = replace(source, **numbered)
-    stored = _read_split_file(earlier.file) if earlier and earlier.file else None
+    stored = {}
+    if earlier and earlier.file:
+        with as_user_error(f"{earlier.file} is damaged", "\nRestore it, or delete it."):
+            stored = dict(np.load(earlier.file))
     if stored and stored["sizes_as_read"].tolist() == sizes:  # or else it is other data
-        train, held_out = (_at(stored[name], source) for name in ("train", "held_out"))
+        train, held_out = _at(stored["train"], source), _at(stored["held_out"], source)
         available = int(stored["available"])
     else:
-        source = split_up(vetted(source) if is_new else source, is_new)
-        train, held_out = _splits(source, config, is_new)
+        is_new = follows_todays_rules(earlier)
+        source = split_up(vetted(source) if is_new else source)
+        train, held_out = _splits(source, config)
         available = len(source.train)
         if is_new and not config.allow_copies:
             reason = "held-out examples repeat a passage of the training data"
@@ -208,23 +198,16 @@ def _select(source: Source, config: DatasetConfig, earlier: EarlierSplit | None)
         raise UserError(f"Training needs 2 examples or more, and the splits leave {len(train)}.")
     if source.task == "language" and any((s.known_targets() < 0).all() for s in (train, held_out)):
         raise UserError("All labels of a split are -100, so no token counts. Label some.")
-    if train.classes:
-        _note_unseen_classes(train, held_out, source)
     scaling: dict[str, Any] = {}
     scaling["mean"], scaling["std"] = _input_statistics(train, config)
     if source.task == "regression":
         targets = torch.from_numpy(train.known_targets())
         scaling["target_mean"], scaling["target_std"] = moments(targets.split(1024))
-    content = f"{train.fingerprint()} {held_out.fingerprint()} {train.stored_name}"
+    content = f"{train.fingerprint()} {held_out.fingerprint()} {type(train).__name__}"
     train, held_out = replace(train, **scaling), replace(held_out, **scaling)
     fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
     selected = replace(source, train=train, test=held_out, validation=None)
     return Data(train, held_out, fingerprint, selected, available, sizes)
-
-
-def _read_split_file(path: Path) -> dict[str, np.ndarray]:
-    with as_user_error(f"{path} is damaged", "\nRestore it, or delete it."), np.load(path) as file:
-        return dict(file)
 
 
 def _at(positions: np.ndarray, source: Source) -> Split:
@@ -236,7 +219,7 @@ def _at(positions: np.ndarray, source: Source) -> Split:
     return split.subset(positions)
 
 
-def _splits(source: Source, config: DatasetConfig, is_new: bool) -> tuple[Split, Split]:
+def _splits(source: Source, config: DatasetConfig) -> tuple[Split, Split]:
     train, available = source.train, len(source.train)
     size = config.train_size or available
     if size > available:
@@ -250,33 +233,19 @@ def _splits(source: Source, config: DatasetConfig, is_new: bool) -> tuple[Split,
     wanted = max(1, min(MAX_VALIDATION, size // 6))
     unused = source.train.subset(np.arange(size, min(available, size + MAX_VALIDATION)))
     unseen = np.flatnonzero(~leaks(unused, [train]))
-    if len(unseen) >= wanted and not (is_new and overlap_of(train)):  # they cost the run nothing
-        return train, unused.subset(unseen)
-    train, validation = hold_out(train, wanted, config.split_seed, source, is_new)
-    return train, without_leaks(validation, "validation", [train], source.notes)
-
-
-def _note_unseen_classes(train: Split, held_out: Split, source: Source) -> None:
-    """Note held-out classes that training lacks, as after an ordered split of sorted data."""
-    known, targets = train.known_targets(), held_out.known_targets()
-    is_new = ~np.isin(targets, known)
-    if len(known) == len(train) and is_new.any():
-        source.notes.append(
-            f"{is_new.sum():,} of {len(targets):,} held-out examples are of classes that training "
-            f"lacks, such as {train.classes[targets[is_new][0]]!r}."
-        )
+    if len(unseen) >= wanted and not (source.leaves_gap and overlap_of(train)):
+        return train, unused.subset(unseen)  # they cost the run nothing
+    train, validation = hold_out(train, wanted, config.split_seed, source)
+    return train, without(validation, leaks(validation, [train]), LEAKING, source.notes)
 
 
 def _input_statistics(train: Split, config: DatasetConfig) -> tuple[Tensor | None, Tensor | None]:
     if config.mean is None or config.std is None:
         return train.statistics()
-    if not train.holds_pixels:
+    if not train.holds_pixels or {len(config.mean), len(config.std)} - {1, train.shape[0]}:
         raise UserError(
-            "dataset.mean and dataset.std are for 8-bit images that we load. Remove them."
-        )
-    if {len(config.mean), len(config.std)} - {1, train.shape[0]}:
-        raise UserError(
-            f"dataset.mean and dataset.std need {train.shape[0]} values: one a channel."
+            "dataset.mean and dataset.std are for 8-bit images that we load, and need one value a "
+            "channel. Correct or remove them."
         )
     mean, std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (config.mean, config.std))
     return mean, std

@@ -30,11 +30,13 @@ class Request(NamedTuple):
 
 @dataclass(kw_only=True)
 class Split(ABC):
-    per_example: ClassVar[tuple[str, ...]]  # the fields with one entry for each example
-    stored_name: ClassVar[str] = ""  # part of stored fingerprints, so it never changes
+    """Examples of one kind. A subclass's name is part of stored fingerprints, and must stay."""
 
-    shape: tuple[int, ...]  # of one example's input
+    per_example: ClassVar[tuple[str, ...]]  # the fields with one entry for each example
+
+    shape: tuple[int, ...] = ()  # of one example's input
     classes: list[str] = field(default_factory=list)  # for classification
+    holds_pixels: bool = False  # images from 0 to 255, which we can augment
     draws_random: bool = False  # whether reading an example needs a seed even without `augment`
     is_sampled: bool = False  # whether it is so large that the fingerprint covers only a sample
     # What to standardise with, in stored units and shaped to broadcast over an example.
@@ -48,8 +50,8 @@ class Split(ABC):
     groups: np.ndarray | None = None
     positions: np.ndarray | None = None  # among all examples, as they were read
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return len(getattr(self, self.per_example[0]))
 
     def subset(self, indices: np.ndarray) -> Self:
         names = (*self.per_example, "copies", "groups", "positions")
@@ -70,11 +72,6 @@ class Split(ABC):
     ) -> Batches:
         """Standardised inputs and targets on the device."""
 
-    @property
-    def holds_pixels(self) -> bool:
-        """Images from 0 to 255, which we can augment."""
-        return False
-
     def statistics(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and standard deviation of the inputs, if they are to be standardised."""
         return None, None
@@ -91,11 +88,6 @@ class Split(ABC):
         """Which examples repeat a part of the training data, without being copies."""
         return np.zeros(len(self), bool)
 
-    def strata(self) -> np.ndarray:
-        """The groups that a random split keeps in proportion."""
-        targets = self.known_targets() if self.classes else np.empty(0)
-        return targets if len(targets) == len(self) else np.zeros(len(self), np.int64)
-
     def standardised(self, targets: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(targets)
         if self.target_mean is None or self.target_std is None:
@@ -107,15 +99,15 @@ class Split(ABC):
 @dataclass(kw_only=True)
 class TensorSplit(Split):
     per_example = ("inputs", "targets")
-    stored_name = "TensorSplit"
 
     inputs: Tensor
     targets: np.ndarray
     one_hot: Tensor | None = None  # which of a table's columns are left unstandardised
     _on_device: dict[torch.device, list] = field(default_factory=dict, init=False)
 
-    def __len__(self) -> int:
-        return len(self.targets)
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.inputs.shape[1:])
+        self.holds_pixels = self.inputs.dtype == torch.uint8 and len(self.shape) == 3
 
     def points(self) -> np.ndarray | None:
         return None if self.inputs.dtype == torch.int64 else as_points(self.inputs.numpy())
@@ -130,10 +122,6 @@ class TensorSplit(Split):
 
     def known_targets(self) -> np.ndarray:
         return self.targets
-
-    @property
-    def holds_pixels(self) -> bool:
-        return self.inputs.dtype == torch.uint8 and len(self.shape) == 3
 
     def statistics(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if self.inputs.dtype == torch.int64:
@@ -187,6 +175,7 @@ class Source:
     task: str = "classification"  # that its targets are for
     vocab_size: int = 0  # where the inputs are token ids
     is_ragged: bool = False  # whether those differ in length
+    leaves_gap: bool = False  # before examples held out in order, if neighbours overlap
     objections: list[str] = field(default_factory=list)  # why no new run should begin on it
     # What data/prediction_inputs.py needs to read further inputs in the same way.
     encoding: dict[str, Any] = field(default_factory=lambda: {"kind": "arrays"})
@@ -224,9 +213,8 @@ def moments(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     count, sums, origin = 0, torch.zeros((), dtype=torch.float64), None
     for chunk in chunks:
         has_channels = chunk.ndim not in (1, 3)
-        values = (
-            chunk.transpose(0, 1).flatten(1) if has_channels else chunk.reshape(1, -1)
-        ).double()
+        rows = chunk.transpose(0, 1).flatten(1) if has_channels else chunk.reshape(1, -1)
+        values = rows.double()
         origin = values[:, :1] if origin is None else origin  # keeps huge offsets from cancelling
         values = values - origin
         sums = sums + torch.stack([values.sum(1), values.square().sum(1)])

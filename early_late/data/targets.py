@@ -8,27 +8,19 @@ PADDING = -100  # a language target that counts for nothing, as in Transformers
 MAX_CLASSES = 100_000
 
 
-def suitable_task(targets: np.ndarray, wanted: str) -> str:
-    """Classification or regression. `wanted` is the user's choice, if there is one."""
-    if wanted:
-        return wanted
+def suitable_task(targets: np.ndarray) -> str:
+    """Classification or regression, where the targets leave no doubt."""
     if targets.dtype.kind in "US" or is_one_hot(targets):
         return "classification"
-    if targets.dtype.kind == "f" and (targets % 1 != 0).any():
+    is_float = targets.dtype.kind == "f"
+    if is_float and ((targets % 1 != 0).any() or len(np.unique(targets)) > 100):
         return "regression"
-    values, counts = np.unique(targets, return_counts=True)
-    if targets.dtype.kind == "f" and len(values) > 100:
-        return "regression"
-    if targets.size > len(targets):
-        raise UserError(
-            f"The targets are whole numbers in a shape of {targets.shape}. For amounts, add "
-            "task=regression. A class for each pixel, or several at once, is not supported."
-        )
-    if targets.dtype.kind != "f" and look_like_classes(values, counts):
+    is_one_each = targets.size == len(targets)
+    if not is_float and is_one_each and look_like_classes(*np.unique(targets, return_counts=True)):
         return "classification"
     raise UserError(
-        f"The targets are {len(values):,} different whole numbers, which leaves the task open. "
-        "Add task=classification or task=regression."
+        f"The targets are whole numbers in a shape of {targets.shape}, which leaves the task open. "
+        "Add task=regression or, for one class an example, task=classification."
     )
 
 

@@ -4,11 +4,13 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from early_late.base.errors import UserError
 from early_late.config.dataset_keys import DatasetConfig
@@ -23,8 +25,8 @@ TARGET_SAMPLE_BYTES = 4_000_000  # for the unigram's score
 NOT_TEXT = {".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".pdf", ".docx", ".epub", ".parquet"}
 NOT_TEXT |= {".png", ".jpg", ".jpeg", ".npy", ".npz", ".pt", ".pyc"}
 RECORDS = {".bin", ".json", ".jsonl", ".csv", ".tsv"}  # their bytes are not the text that they hold
-MIXER = np.uint64(0x9E3779B97F4A7C15)  # any large odd number
 PASSAGE = 64  # bytes; shorter ones recur in any text
+WEIGHTS = np.full(PASSAGE // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()  # for a polynomial hash
 
 
 @dataclass(kw_only=True)
@@ -32,14 +34,10 @@ class TextSplit(Split):
     """A window has `context` inputs, and as targets the bytes one further on."""
 
     per_example = ("starts",)
-    stored_name = "TextSplit"
 
     arrays: list[np.ndarray]
     starts: np.ndarray  # of the windows, counted through all arrays one after the other
     content_hash: str
-
-    def __len__(self) -> int:
-        return len(self.starts)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.content_hash.encode() + self.starts.tobytes()).hexdigest()
@@ -75,41 +73,30 @@ class TextSplit(Split):
 
     def _hashes(self, starts: np.ndarray) -> np.ndarray:
         """Of the PASSAGE bytes from each of these places on; 0 where an array ends before."""
-        hashes, begin = np.zeros(len(starts), np.uint64), 0
-        for array in self.arrays:
-            rows = np.flatnonzero((starts >= begin) & (starts <= begin + len(array) - PASSAGE))
-            if len(rows):
-                words: Any = np.ndarray(len(array) - 7, np.uint64, array.data, strides=(1,))
-                for offset in range(0, PASSAGE, 8):
-                    hashes[rows] = hashes[rows] * MIXER + words[starts[rows] - begin + offset]
-            begin += len(array)
-        return hashes
+        parts = np.array_split(starts, 1 + len(starts) // 100_000)  # to bound the memory
+        return np.concatenate([self._bytes(p, PASSAGE).view(np.uint64) @ WEIGHTS for p in parts])
 
     def _windows(self, starts: np.ndarray) -> np.ndarray:
-        offsets = np.cumsum([0, *map(len, self.arrays)])
-        array_of = np.searchsorted(offsets, starts, side="right") - 1
-        windows = np.empty((len(starts), self.shape[0] + 1), np.int64)
-        for number in np.unique(array_of):
-            rows = array_of == number
-            first_bytes = starts[rows, None] - offsets[number]
-            windows[rows] = self.arrays[number][first_bytes + np.arange(self.shape[0] + 1)]
-        return windows
+        return self._bytes(starts, self.shape[0] + 1).astype(np.int64)
+
+    def _bytes(self, starts: np.ndarray, length: int) -> np.ndarray:
+        rows, begin = np.zeros((len(starts), length), np.uint8), 0
+        for array in self.arrays:
+            inside = (starts >= begin) & (starts <= begin + len(array) - length)
+            if inside.any():
+                rows[inside] = sliding_window_view(array, length)[starts[inside] - begin]
+            begin += len(array)
+        return rows
 
 
 def load(config: DatasetConfig, task: str) -> Source:
-    if not config.path:
-        raise UserError("dataset=text needs dataset.path=FILE, or a folder of files.")
     if task not in ("", "language"):
-        raise UserError(
-            f"dataset=text has no targets for {task}. Use task=language.\n{LABELLED_TEXT}"
-        )
+        raise UserError(f"dataset=text has targets for task=language only.\n{LABELLED_TEXT}")
     context, test_fraction = cast(int, config.context), config.test_fraction
     files, notes = _text_files(path_of(config.path))
     sizes = {file: file.stat().st_size for file in files}
     if sum(sizes.values()) // context > MAX_WINDOWS:
-        raise UserError(
-            f"The text is over the limit of {MAX_WINDOWS:,} windows. Raise dataset.context."
-        )
+        raise UserError(f"The text has over {MAX_WINDOWS:,} windows. Raise dataset.context.")
     small = [file for file in files if sizes[file] < MAP_FROM_BYTES]
     large = [file for file in files if sizes[file] >= MAP_FROM_BYTES]
     arrays: list[np.ndarray] = [np.frombuffer(b"".join(map(Path.read_bytes, small)), np.uint8)]
@@ -128,15 +115,8 @@ def load(config: DatasetConfig, task: str) -> Source:
         for part, first, last in zip(starts.values(), bounds, bounds[1:], strict=False):
             part.append(np.arange(first, last - context, context))  # no window passes `last`
         begin = end
-    splits = {
-        name: TextSplit(
-            arrays=arrays,
-            starts=np.concatenate(part),
-            content_hash=content.hexdigest(),
-            shape=(context,),
-        )
-        for name, part in starts.items()
-    }
+    windows = partial(TextSplit, arrays=arrays, content_hash=content.hexdigest(), shape=(context,))
+    splits = {name: windows(starts=np.concatenate(part)) for name, part in starts.items()}
     # Files that are too short for a held-out window only train, which must stay the exception.
     too_short = sum(size for size in sizes.values() if int(size * test_fraction) <= context)
     if too_short > begin / 5 or not (len(splits["train"]) and len(splits[config.evaluate_on])):
@@ -144,10 +124,8 @@ def load(config: DatasetConfig, task: str) -> Source:
             f"The files are too short to hold out windows of {context} bytes from their ends. "
             "Lower dataset.context, raise dataset.test_fraction, or join small files into one."
         )
-    notes.append(f"{begin:,} bytes in {len(files):,} files, in windows of {context}.")
-    source = source_from(
-        splits, config, notes=notes, task="language", vocab_size=256, encoding={"kind": "text"}
-    )
+    source = source_from(splits, config, notes=notes, task="language", vocab_size=256)
+    source.encoding = {"kind": "text"}
     records = [file for file in files if file.suffix.lower() in RECORDS]
     if sum(sizes[file] for file in records) > begin / 2:
         source.objections.append(
@@ -158,8 +136,6 @@ def load(config: DatasetConfig, task: str) -> Source:
 
 
 def _text_files(path: Path) -> tuple[list[Path], list[str]]:
-    if not path.exists():
-        raise UserError(f"dataset.path={path} does not exist.")
     found = [path] if path.is_file() else []
     for parent, children, names in os.walk(path):
         if holds_our_results(names):

@@ -1,7 +1,6 @@
 """The items of a user's Dataset, as arrays and as batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -14,57 +13,49 @@ from early_late.data.splits import Inputs
 from early_late.data.targets import PADDING, next_tokens
 
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+ITEM_FORMS = f"Return (inputs, target), or a dict with one of the keys {', '.join(TARGET_KEYS)}."
 # An item's inputs by name, and its target. An input without a name is under "".
 Example = tuple[dict[str, np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
 class Reader:
-    """How all items of one dataset are read."""
+    """Reads the items of one Dataset, as its training split has shown them to be meant."""
 
-    task: str
-    shift: bool = False  # whether a language task's labels repeat the ids, as in Transformers
-
-    @classmethod
-    def of(cls, dataset: Any, task: str) -> "Reader":
-        if task != "language":
-            return cls(task)
-        repeat, follow = True, True
-        for index in range(0, len(dataset), 1 + len(dataset) // 200):
-            inputs, labels = cls(task).read(dataset, index)
-            ids = cast(np.ndarray, token_ids(inputs))
-            repeat = repeat and bool(((labels == ids) | (labels == PADDING)).all())
-            is_last = np.append(labels[1:] == PADDING, True)  # its target lies past the inputs
-            follow = follow and bool(
-                ((labels == next_tokens(ids)) | (labels == PADDING) | is_last).all()
-            )
-        if "input_ids" in inputs and not (repeat or follow):
-            raise UserError(
-                "The labels neither repeat input_ids nor are their next tokens. task=language "
-                "predicts the next token; a class for each token is not supported."
-            )
-        return cls(task, shift=repeat)
+    def __init__(self, train: Any, task: str) -> None:
+        inputs, target = _inputs_and_target(train, 0)
+        ids = token_ids(inputs)
+        # Token ids, with a target for each of them or none at all, are for a language model.
+        are_tokens = ids is not None and (
+            target is None or (target.shape == ids.shape and target.dtype.kind in "iu")
+        )
+        self.is_language = task == "language" or (not task and are_tokens)
+        self.shift = self.is_language and _labels_repeat_ids(train)
 
     def read(self, dataset: Any, index: int) -> Example:
         inputs, target = _inputs_and_target(dataset, index)
-        if self.task == "language":
+        if self.is_language:
             inputs, labels = _padded_on_the_right(inputs, target)
             return inputs, next_tokens(labels) if self.shift else labels
         if target is None:
-            raise UserError(
-                "The dataset's items have no target. Return (inputs, target), or a dict with one "
-                f"of the keys {', '.join(TARGET_KEYS)}."
-            )
+            raise UserError(f"An item has no target. {ITEM_FORMS}")
         return inputs, target
 
 
-def holds_tokens(dataset: Any) -> bool:
-    """Whether the items are token ids, with a target for each of them or none at all."""
-    inputs, target = _inputs_and_target(dataset, 0)
-    ids = token_ids(inputs)
-    if ids is None:
-        return False
-    return target is None or (target.shape == ids.shape and target.dtype.kind in "iu")
+def _labels_repeat_ids(dataset: Any) -> bool:
+    """As they do in Transformers. Otherwise they are the next tokens already."""
+    repeat, follow = True, True
+    for index in range(0, len(dataset), 1 + len(dataset) // 200):
+        inputs, labels = _padded_on_the_right(*_inputs_and_target(dataset, index))
+        ids, counts = cast(np.ndarray, token_ids(inputs)), labels != PADDING
+        repeat &= bool((labels == ids)[counts].all())
+        # The last target lies past the inputs.
+        follow &= bool((labels[:-1] == ids[1:])[counts[:-1] & counts[1:]].all())
+    if "input_ids" in inputs and not (repeat or follow):
+        raise UserError(
+            "The labels neither repeat input_ids nor are their next tokens. task=language "
+            "predicts the next token; a class for each token is not supported."
+        )
+    return repeat
 
 
 def token_ids(inputs: dict[str, np.ndarray]) -> np.ndarray | None:
@@ -72,31 +63,21 @@ def token_ids(inputs: dict[str, np.ndarray]) -> np.ndarray | None:
     return ids if ids.ndim == 1 and ids.dtype.kind in "iu" else None
 
 
-def text_entries(item: Any) -> str:
-    inputs = item[0] if isinstance(item, tuple) else item
-    named = inputs if isinstance(inputs, Mapping) else {}
-    return ", ".join(key for key, value in named.items() if isinstance(value, str))
-
-
 def batch_of_inputs(examples: list[dict[str, np.ndarray]], pad_id: int = 0) -> Inputs:
     """A single input goes to the model by position, and several go by name."""
-    padding = {"input_ids" if "input_ids" in examples[0] else next(iter(examples[0])): pad_id}
-    batch = {
-        key: as_input(padded([e[key] for e in examples], padding.get(key, 0)))
-        for key in examples[0]
-    }
+    names = list(examples[0])
+    padding = dict.fromkeys(names, 0) | {"input_ids" if "input_ids" in names else names[0]: pad_id}
+    batch = {key: as_input(padded([e[key] for e in examples], padding[key])) for key in names}
     return next(iter(batch.values())) if len(batch) == 1 else batch
 
 
 def padded(arrays: list[np.ndarray], padding: int = PADDING) -> np.ndarray:
     """Stack them, after filling up sequences of integers to the longest one."""
-    if len({array.shape for array in arrays}) == 1:
+    shapes = {array.shape for array in arrays}
+    if len(shapes) == 1:
         return np.stack(arrays)
     if any(array.ndim != 1 or array.dtype.kind not in "iub" for array in arrays):
-        shapes = sorted({array.shape for array in arrays})
-        raise UserError(
-            f"The dataset's items differ in shape: {shapes[0]} and {shapes[-1]}. Resize them."
-        )
+        raise UserError(f"Items differ in shape: {min(shapes)} and {max(shapes)}. Resize them.")
     stacked = np.full((len(arrays), max(map(len, arrays))), padding, np.int64)
     for row, array in zip(stacked, arrays, strict=True):
         row[: len(array)] = array
@@ -121,7 +102,7 @@ def _inputs_and_target(dataset: Any, index: int) -> tuple[dict[str, np.ndarray],
     elif isinstance(item, tuple) and len(item) == 1:
         [item] = item
     elif isinstance(item, tuple):
-        raise UserError(f"An item has {len(item)} parts. Return (inputs, target), or a dict.")
+        raise UserError(f"An item has {len(item)} parts. {ITEM_FORMS}")
     elif isinstance(item, Mapping):
         item = dict(item)
         target = next((item.pop(key) for key in TARGET_KEYS if key in item), None)
@@ -129,9 +110,7 @@ def _inputs_and_target(dataset: Any, index: int) -> tuple[dict[str, np.ndarray],
     # Text, such as a file's name, is not for the model.
     inputs = {key: _as_array(value) for key, value in named.items() if not isinstance(value, str)}
     if not inputs:
-        raise UserError(
-            f"The dataset's inputs are text. Turn them into token ids first.\n{LABELLED_TEXT}"
-        )
+        raise UserError(f"The inputs are text. Turn them into token ids first.\n{LABELLED_TEXT}")
     return inputs, None if target is None else _as_array(target)
 
 
@@ -159,7 +138,5 @@ def _padded_on_the_right(inputs: dict[str, np.ndarray], target: np.ndarray | Non
     labels = (ids if target is None else target).astype(np.int64)
     labels[is_padding | (labels < 0)] = PADDING
     order = np.argsort(is_padding, kind="stable")
-    moved = {
-        key: value[order] if value.shape == ids.shape else value for key, value in inputs.items()
-    }
-    return moved, labels[order]
+    moved = {key: value[order] for key, value in inputs.items() if value.shape == ids.shape}
+    return inputs | moved, labels[order]

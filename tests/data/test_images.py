@@ -174,26 +174,18 @@ def test_clutter_and_moving_change_nothing_and_an_edit_does():
         Path("moved", name).write_text("not an image")
     cluttered = load_folder("moved")
     assert cluttered.fingerprint == clean.fingerprint
-    assert "Skipped 2 other files" in cluttered.notes[0]
+    assert "Skipped 1 other files" in cluttered.notes[0]
     Image.new("RGB", (9, 9)).save("moved/dark/1.png")
     assert load_folder("moved").fingerprint != clean.fingerprint
 
 
 def test_given_splits_are_used_and_a_class_may_be_called_train():
-    for split, count in (("Train", 6), ("val", 2), ("TEST", 3)):
+    for split, count in (("Training_set", 6), ("val", 2), ("TEST", 3)):
         write_images(f"images/{split}", count, size=10 * count)
     assert len(load_folder().held_out) == 6
     assert len(load_folder(evaluate_on="validation").held_out) == 4
     write_images("vehicles", 5, ("car", "train"))
     assert load_folder("vehicles").train.classes == ["car", "train"]
-
-
-def test_splits_are_never_taken_for_classes(refused):
-    for root, splits in (("kaggle", ("training_set", "test_set")), ("images", ("fit", "eval"))):
-        for split in splits:
-            write_images(f"{root}/{split}", 2, size=9 + len(split))
-    assert load_folder("kaggle").train.classes == ["dark", "light"]
-    assert "name them train" in refused("train", *FOLDER)
 
 
 def test_streaming_gives_what_the_cache_gives():
@@ -226,7 +218,7 @@ def test_the_number_of_loader_workers_changes_nothing(run):
 def test_a_faulty_folder_is_named_before_training(refused, fault, stream):
     write_images("images/train")
     write_images("images/test", classes=("dark", "Light" if fault == "classes differ" else "light"))
-    named = "'light'"
+    named = "'Light'"
     if fault == "truncated":
         named = "images/train/dark/3.png"
         Path(named).write_bytes(Path(named).read_bytes()[:200])
@@ -237,41 +229,41 @@ def test_a_faulty_folder_is_named_before_training(refused, fault, stream):
     assert named in refused("train", *FOLDER, f"dataset.stream={stream}")
 
 
-@pytest.mark.parametrize(
-    ("train", "test", "unlabelled"),
-    [
-        ("seg_train/seg_train", "seg_test/seg_test", "seg_pred/seg_pred"),
-        ("train_imgs", "test_imgs", "samples"),
-        ("archive/TrainImages", "archive/val2017", "archive/extra"),
-        ("train", "val", "test"),
-        ("train", "val", "test/test"),
-    ],
-)
-def test_folders_as_they_are_downloaded(train, test, unlabelled):
-    write_images(f"images/{train}", 5)
-    write_images(f"images/{test}", 2, size=30)
+@pytest.mark.parametrize("unlabelled", ["test", "test/test", "samples"])
+def test_a_folder_without_classes_is_not_used(unlabelled):
+    write_images("images/train", 5)
+    write_images("images/val", 2, size=30)
     write_images("images", 3, [unlabelled], size=40)
     data = load_folder()
     assert (data.train.classes, len(data.train), len(data.held_out)) == (["dark", "light"], 10, 4)
-    assert f"{unlabelled.removeprefix('archive/').split('/')[0]}/ (no " in str(data.notes)
+    assert f"with classes: {unlabelled.split('/')[0]}/" in str(data.notes)
 
 
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (["train_imgs", "test_imgs"], "one folder for each class"),
-        (["seg_train/a", "seg_train/b", "seg_pred"], "dataset.root="),
-        (["train_a/x", "train_a/y", "train_b/x", "train_b/y"], "both train_a/ and train_b/"),
+        ("train test", "one folder for each class"),
+        ("archive/a archive/b", "dataset.root"),
+        ("train/train/a train/train/b", "move them up"),
+        ("train/a train/b test/test/a test/test/b", "same class folders"),
+        ("train_imgs test_imgs", "name them train"),
+        ("fit/a fit/b eval/a eval/b", "name them train"),
+        ("seg_train/a seg_train/b seg_pred", "name them train"),
+        ("train/a train/b val2017/a val2017/b extra", "name them train"),
+        ("train/a train/b val/a val/b valid/a valid/b", "one of each"),
     ],
 )
 def test_an_unclear_layout_is_refused(refused, folders, message):
-    write_images("images", 3, folders)
+    write_images("images", 1, folders.split())
     assert message in refused("train", *FOLDER)
 
 
-def test_classes_may_have_the_words_of_splits_in_their_names():
-    classes = ["car", "freight_train", "outputs", "test_tube"]
-    write_images("images", 3, classes)
+@pytest.mark.parametrize(
+    ("root", "other"), [("images", "goods_train"), ("images/train", "test_tube")]
+)
+def test_classes_may_have_the_words_of_splits_in_their_names(root, other):
+    classes = sorted(["car", "freight_train", "outputs", other])
+    write_images(root, 3, classes)
     assert load_folder().train.classes == classes
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import prepared, summary, write_images, write_module
+from helpers import summary, write_images, write_module
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from early_late.config.compose import Composer
 from early_late.data import run_data
-from early_late.data.images import cache as image_cache
+from early_late.data.images import folder
 
 TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=y"]
 ARRAYS = ["dataset=arrays", "dataset.path=data.npz"]
@@ -29,7 +30,7 @@ def load():
 
 def data_of(*options):
     run_data._loaded.clear()
-    return run_data.data_of(prepared(*options).config)
+    return run_data.data_of(Composer(list(options)).config())
 
 
 def inputs_of(split):
@@ -113,7 +114,7 @@ def test_copies_across_given_splits_are_left_out_or_refused(refused, kind):
         if first == 90:
             data = data_of(*options)
             assert len(data.held_out) == 40
-            assert "10 of 50 test examples have a copy in training" in str(data.notes)
+            assert "10 of 50 test examples have a copy" in str(data.notes)
     run_data._loaded.clear()
     assert "80 of 120 test examples" in refused("train", *options)
 
@@ -185,7 +186,7 @@ def test_copied_images_stay_on_one_side(monkeypatch, reading):
     write_images("images", 12)
     for path in list(Path("images").glob("*/*.png")):
         if reading == "too large to decode":
-            monkeypatch.setattr(image_cache, "MAX_READ_BYTES", 10_000)
+            monkeypatch.setattr(folder, "MAX_READ_BYTES", 10_000)
             shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
         else:
             Image.open(path).save(path.with_suffix(".bmp"))
@@ -218,13 +219,13 @@ def test_a_test_folder_with_copies_of_training_images(refused):
 def test_frames_of_videos(refused):
     rng = np.random.default_rng(0)
     for video in range(10):
-        folder = Path("images", "ab"[video % 2], f"video{video + 4}")
-        folder.mkdir(parents=True)
+        frames = Path("images", "ab"[video % 2], f"video{video + 4}")
+        frames.mkdir(parents=True)
         scene = rng.integers(200, size=(8, 8, 3), dtype=np.uint8)
         scene[0, 0] = video
         for frame in range(8):
             scene[0, 1] = frame
-            Image.fromarray(scene).save(folder / f"{frame}.png")
+            Image.fromarray(scene).save(frames / f"{frame}.png")
     assert "dataset.split=group" in refused("train", *FOLDER)
     grouped, ordered = (data_of(*FOLDER, f"dataset.split={how}") for how in ("group", "ordered"))
     train, test = (set(s.inputs[:, 0, 0, 0].tolist()) for s in (grouped.train, grouped.held_out))

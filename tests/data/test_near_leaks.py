@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from early_late.config.compose import Composer
+from early_late.config.dataset_keys import DatasetConfig
 from early_late.data import run_data, user_dataset
 
 TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=y"]
@@ -38,7 +40,13 @@ def by_turns():
 
 def data_of(*options):
     run_data._loaded.clear()
-    return prepared(*options).data
+    return run_data.data_of(Composer(list(options)).config())
+
+
+def arrays_in(**keys):
+    """Without composing a config, for the tests that try many examples."""
+    run_data._loaded.clear()
+    return run_data.load_data(DatasetConfig("arrays", path="data.npz", **keys))
 
 
 def write_table(x, y, name="data.csv", **others):
@@ -57,7 +65,6 @@ def test_no_token_of_a_held_out_window_is_trained_on(length, stride, split):
         f"+dataset.length={length}",
         f"+dataset.stride={stride}",
         f"dataset.evaluate_on={split}",
-        "model=gpt_micro",
     )
     train, held_out = (set(targets.flatten().tolist()) for targets in data.targets)
     assert len(train) > 900 and len(held_out) > 150
@@ -69,16 +76,16 @@ def test_an_ordered_split_leaves_a_gap_between_windows(length, stride):
     series = np.random.default_rng(0).permutation(900) + 0.5
     x = np.lib.stride_tricks.sliding_window_view(series, length)[::stride]
     np.savez("data.npz", x=x, y=np.arange(len(x)) % 2)
-    data = data_of(*ARRAYS, "dataset.split=ordered")
+    data = arrays_in(split="ordered")
     assert set(data.train.points().flat).isdisjoint(data.held_out.points().flat)
     assert len(x) - len(data.train) - len(data.held_out) <= length
 
 
-def test_a_dataset_that_cannot_be_inspected_asks_how_to_split(run, refused, monkeypatch):
+def test_a_dataset_that_cannot_be_inspected_asks_how_to_split(refused, monkeypatch):
     module = write_module(DATASETS)
     jittered = f"dataset._target_={module}.Jittered"
     assert "has random transforms" in refused("train", jittered)
-    assert "training transforms" in run("train", jittered, "dataset.split=random", "dry_run=true")
+    assert len(data_of(jittered, "dataset.split=random").held_out) == 20
     monkeypatch.setattr(user_dataset, "MAX_READ_BYTES", 5000)
     assert "is too large" in refused("train", f"dataset._target_={module}.by_turns")
 
@@ -118,7 +125,7 @@ def test_a_photo_in_two_formats_asks_how_to_split(refused):
 def test_independent_rows_raise_no_alarm(columns, rows, seed):
     rng = np.random.default_rng(seed)
     np.savez("data.npz", x=rng.normal(size=(rows, columns + 1)), y=rng.integers(2, size=rows))
-    data = data_of(*ARRAYS)
+    data = arrays_in()
     assert len(data.train) + len(data.held_out) == rows
 
 
@@ -139,7 +146,8 @@ def test_held_out_text_that_repeats_training_text_is_left_out(source, length, pl
     passage = text[source : source + length].upper()
     text[source : source + length] = text[18_100 + place : 18_100 + place + length] = passage
     Path("corpus.txt").write_bytes(text)
-    data = data_of(*TEXT)
+    run_data._loaded.clear()
+    data = run_data.load_data(DatasetConfig("text", path="corpus.txt", test_fraction=0.1))
     assert data.targets[1].min() >= ord("a")
     assert data.targets[1].numel() > 2000 - length - 400
     assert "repeat a passage" in str(data.notes)

@@ -79,11 +79,11 @@ def test_given_splits_and_pixels_in_any_layout():
         ({"x": X, "y": Y.astype(float)}, "leaves the task open"),
         ({"x": X, "y": np.arange(40)}, "leaves the task open"),
         ({"x": X.repeat(9, 0), "y": RNG.binomial(200, 0.5, 360)}, "leaves the task open"),
-        ({"x": X, "y": RNG.integers(3, size=(40, 2, 2))}, "each pixel"),
+        ({"x": X, "y": RNG.integers(3, size=(40, 2, 2))}, "one class an example"),
         ({"x": X, "y": 0 * Y}, "one class only"),
         ({"x": X.astype(object), "y": Y}, "not objects"),
         ({"x": (9 * X).astype(int), "y": Y}, "store numbers as floats"),
-        (None, "no whole .npz"),
+        (None, "a whole .npz"),
     ],
 )
 def test_arrays_that_cannot_be_read_are_refused(refused, arrays, message):
@@ -200,7 +200,7 @@ def test_changed_data_or_code_makes_a_new_run(monkeypatch, sampled):
         run = prepared(f"dataset._target_={module}.from_file", *SHORT, "dataset.split=random")
         identities.append(str(run.identity))
     assert [identities.index(identity) for identity in identities] == [0, 0, 2, 3]
-    assert ("1 item in 3" in str(run.notes)) == sampled
+    assert run.data.train.is_sampled == sampled
     assert first_batch(trainer_of(run).loader)[0][0].dtype == torch.float32
 
 

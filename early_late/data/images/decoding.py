@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from early_late.base.errors import UserError, first_line
+from early_late.base.errors import as_user_error
 from early_late.base.randomness import seeded
 from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.schema import AugmentConfig
@@ -27,13 +27,10 @@ STATISTICS_SAMPLE = 1000
 
 @contextmanager
 def _opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
-    try:
-        with nullcontext(path) if isinstance(path, Image.Image) else Image.open(path) as file:
-            yield file
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"Cannot read the image {path} ({first_line(error)}). Convert it to PNG or remove it."
-        ) from error
+    with as_user_error(f"Cannot read the image {path}", ". Convert it to PNG or remove it."):
+        opened = nullcontext(path) if isinstance(path, Image.Image) else Image.open(path)
+        with opened as image:
+            yield image
 
 
 def _wide_pixels(image: Image.Image) -> np.ndarray | None:
@@ -81,18 +78,15 @@ def as_tensor(image: Image.Image) -> Tensor:
 @dataclass(kw_only=True)
 class FileSplit(Split):
     per_example = ("paths", "digests", "targets", "pixels")
-    stored_name = "FileSplit"
 
     config: DatasetConfig
+    holds_pixels: bool = True
     pixel_range: tuple[float, float] | None = None  # of images with more than 8 bits
     # NumPy arrays, because forked workers would slowly copy lists of Python objects.
     paths: np.ndarray
     digests: np.ndarray
     targets: np.ndarray
     pixels: np.ndarray | None = None  # a few of each image, once all have been decoded
-
-    def __len__(self) -> int:
-        return len(self.targets)
 
     def points(self) -> np.ndarray | None:
         return self.pixels
@@ -108,10 +102,6 @@ class FileSplit(Split):
     def known_targets(self) -> np.ndarray:
         return self.targets
 
-    @property
-    def holds_pixels(self) -> bool:
-        return True
-
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(self.paths[index]))
 
@@ -121,6 +111,7 @@ class FileSplit(Split):
     def plain(self, index: int) -> Tensor:
         return as_tensor(self._cropped(self.image(index)))
 
+    @property
     def encoding(self) -> dict[str, Any]:
         """What a checkpoint keeps to decode further images alike."""
         keys = ("image_size", "channels", "crop_fraction")
@@ -144,18 +135,15 @@ class FileSplit(Split):
         labels = torch.from_numpy(self.targets[indices])
         mean, std = cast(Tensor, self.mean).float(), cast(Tensor, self.std).float()
         if seed is None:
-            return self._plain_batch(indices).float().sub_(mean).div_(std), labels
+            return torch.stack(list(map(self.plain, indices))).float().sub_(mean).div_(std), labels
         with seeded(seed):
             if self.config.paper_augmentation:
                 transform = self._papers_transform(augment, mean)
                 images = torch.stack([as_tensor(transform(self.image(i))) for i in indices])
             else:  # as for a set in memory
-                images = distort(self._plain_batch(indices), augment, mean)
+                images = distort(torch.stack(list(map(self.plain, indices))), augment, mean)
             inputs = erase(images.float().sub_(mean).div_(std), augment.erase)
             return mix(inputs, labels, augment, len(self.classes))
-
-    def _plain_batch(self, indices: np.ndarray) -> Tensor:
-        return torch.stack([self.plain(index) for index in indices])
 
     def _cropped(self, image: Image.Image) -> Image.Image:
         return centre_crop(image, self.shape[-1], cast(float, self.config.crop_fraction))
@@ -163,10 +151,9 @@ class FileSplit(Split):
     def _papers_transform(self, augment: AugmentConfig, mean: Tensor) -> Any:
         from torchvision import transforms
 
-        steps: list[Any] = [self._cropped]
-        if augment.crop:
-            bicubic = transforms.InterpolationMode.BICUBIC
-            steps = [transforms.RandomResizedCrop(self.shape[-1], interpolation=bicubic)]
+        bicubic = transforms.InterpolationMode.BICUBIC
+        random_crop = transforms.RandomResizedCrop(self.shape[-1], interpolation=bicubic)
+        steps = [random_crop if augment.crop else self._cropped]
         if augment.flip:
             steps.append(transforms.RandomHorizontalFlip())
         if augment.randaugment:

@@ -3,10 +3,10 @@
 import os
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 
-from early_late.base.errors import UserError
+from early_late.base.errors import UserError, listed
 from early_late.data.datasets import holds_our_results
 
 SPLIT_NAMES = {
@@ -20,97 +20,65 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
 SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
-Classes = dict[str, Path]  # each with its folder
 
 
-@dataclass
-class Layout:
-    cache: Path  # which may lie among the data
-    unused: set[str] = field(default_factory=set)  # folders, each with the reason
-    objections: list[str] = field(default_factory=list)
-    strays: list[Path] = field(default_factory=list)  # files that are no images
+def split_folders(root: Path, cache: Path) -> dict[str, Path]:
+    """The folder of each split. Folders that only look like splits are refused."""
+    children = _data_folders(root, cache)
+    named: dict[str, str] = {}  # the folders with a split in their name, and that split
+    for split, spellings in SPLIT_NAMES.items():
+        exact = [name for name in children if spellings.fullmatch(name)]
+        in_part = [name for name in children if any(map(spellings.fullmatch, _words(name)))]
+        named |= dict.fromkeys(exact or in_part, split)
+    inner = [set(subfolders(path)) for path in children.values()]
+    are_alike = len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner)
+    are_nested = any(subfolders(children[name]) for name in named)
+    if not (are_alike or are_nested or len(set(named.values())) > 1):
+        return {"train": root}  # where a folder called train holds pictures of trains
+    found = {split: children[n] for n, split in named.items() if SPLIT_NAMES[split].fullmatch(n)}
+    if "train" not in found or len(found) < len(named):
+        raise UserError(
+            f"The folders in {root} ({listed(list(named or children), 4)}) may be splits.\nIf so, "
+            "name them train, val and test, one of each. If they are classes, move them to train/."
+        )
+    return found
 
-    def splits_in(self, root: Path) -> dict[str, Classes]:
-        root = self._unwrapped(root)
-        children = self._data_folders(root)
-        folders = _named_splits(root, children)
-        if not folders:
-            _refuse_unnamed_splits(root, children)
-            folders = {"train": root}  # where a folder called train holds pictures of trains
-        else:
-            others = [name for name, path in children.items() if path not in folders.values()]
-            self.unused |= {f"{name}/ (no train, val or test)" for name in others}
-        splits = {}
-        for split, folder in folders.items():
-            inner = self._unwrapped(folder)
-            classes = self._data_folders(inner)
-            # Tiny ImageNet keeps them in val/images/.
-            is_flat = not classes or (list(classes) == ["images"] and split != "train")
-            if split == "validation" and is_flat and any(map(is_image, map(str, inner.rglob("*")))):
-                self.objections.append(
-                    f"The images in {folder} are not sorted by class, so they cannot be scored.\n"
-                    "Move each into a folder named as its class is in train/. ImageNet lists the "
-                    "classes in its devkit, and Tiny ImageNet in val_annotations.txt."
-                )
-            if not is_flat or split == "train":
-                splits[split], folders[split] = classes, inner
-                self.strays += [p for p in inner.iterdir() if is_visible(p.name) and p.is_file()]
-            else:
-                self.unused.add(f"{folder.name}/ (no class folders)")
-        _check_classes(splits, folders)
-        return splits
 
-    def images_in(self, class_folder: Path) -> list[str]:
-        found = []
-        # A link may lead to a folder that we have seen, or to one that holds this class.
-        above = class_folder.parent.resolve()
-        visited = {above, *above.parents, *class_folder.resolve().parents}
-        for parent, children, names in os.walk(class_folder, followlinks=True):
-            real = Path(parent).resolve()
-            if real in visited or holds_our_results(names):
-                children.clear()
-                continue
-            visited.add(real)
-            children[:] = sorted(filter(is_visible, children))
-            for name in filter(is_visible, names):
-                if is_image(name):
-                    found.append(f"{parent}{os.sep}{name}")
-                else:
-                    self.strays.append(Path(parent, name))
-        if not found:
-            raise UserError(
-                f"The class {class_folder.name!r} has no images: fill or remove {class_folder}."
-            )
-        return sorted(found)
+def is_flat(folder: Path) -> bool:
+    """Whether a split has no class folders. Tiny ImageNet keeps its images in val/images/."""
+    inner = subfolders(folder)
+    return inner.keys() <= {"images", folder.name} and not any(map(subfolders, inner.values()))
 
-    def _unwrapped(self, folder: Path) -> Path:
-        """Descend through folders that hold only one other, as unpacked archives do."""
-        children = list(self._data_folders(folder).values())
-        if len(children) != 1 or folder.resolve().is_relative_to(children[0].resolve()):
-            return folder
-        [child] = children
-        return self._unwrapped(child) if child.name == folder.name or subfolders(child) else folder
 
-    def _data_folders(self, folder: Path) -> dict[str, Path]:
-        children = subfolders(folder)
-        ours = [name for name, path in children.items() if self._is_ours(path)]
-        self.unused |= {f"{name}/ (written by early-late)" for name in ours}
-        return {name: path for name, path in children.items() if name not in ours}
+def class_folders(folder: Path, train: Path, cache: Path) -> dict[str, Path]:
+    """The folder of each class in a split, which must have the classes of the training split."""
+    classes = _data_folders(folder, cache)
+    if folder == train and len(classes) < 2:
+        raise UserError(
+            f"{folder} needs one folder for each class, two at least, and has {len(classes)}. "
+            "If they lie deeper, move them up, or name their folder as dataset.root."
+        )
+    if differing := classes.keys() ^ _data_folders(train, cache).keys():
+        raise UserError(
+            f"{min(differing)!r} is in only one of {train} and {folder}. "
+            "Every split needs the same class folders, spelled alike."
+        )
+    return classes
 
-    def _is_ours(self, folder: Path) -> bool:
-        """Whether it is there for our results or our cache."""
-        has_results, has_images = False, False
-        for _, children, names in os.walk(folder):
-            if holds_our_results(names):
-                has_results = True
-                children.clear()
-            elif any(map(is_image, names)):
-                has_images = True
-                if folder.name != "outputs":
-                    return False
-        if folder.name == "outputs":
-            return has_results or not has_images
-        return has_results or self.cache.resolve().is_relative_to(folder.resolve())
+
+def files_in(folder: Path) -> Iterator[str]:
+    """The visible files at any depth, but for our results."""
+    # A link may lead to a folder that we have seen, or to one that holds this folder.
+    above = folder.parent.resolve()
+    visited = {above, *above.parents, *folder.resolve().parents}
+    for parent, children, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if real in visited or holds_our_results(names):
+            children.clear()
+            continue
+        visited.add(real)
+        children[:] = sorted(filter(is_visible, children))
+        yield from (f"{parent}{os.sep}{name}" for name in names if is_visible(name))
 
 
 def is_visible(name: str) -> bool:
@@ -128,60 +96,18 @@ def subfolders(folder: Path) -> dict[str, Path]:
     return dict(sorted((unicodedata.normalize("NFC", name), folder / name) for name in names))
 
 
-def _named_splits(root: Path, children: dict[str, Path]) -> dict[str, Path]:
-    """The folder of each split, or none if the folders are classes."""
-    found, affixes = {}, set()
-    for split, spellings in SPLIT_NAMES.items():
-        exact = [name for name in children if spellings.fullmatch(name)]
-        names = exact or [name for name in children if any(map(spellings.fullmatch, _words(name)))]
-        if len(names) > 1 and all(subfolders(children[name]) for name in names):
-            raise UserError(
-                f"{root} has both {names[0]}/ and {names[1]}/. Move one away, or name the folder "
-                f"that holds the classes, as in dataset.root={children[names[0]]}."
-            )
-        if names:
-            found[split] = children[names[0]]
-            others = [word for word in _words(names[0]) if not spellings.fullmatch(word)]
-            affixes.add(() if exact else tuple(others))
-    nested = [path for path in found.values() if subfolders(path)]
-    if "train" in found:
-        is_exact = SPLIT_NAMES["train"].fullmatch(found["train"].name)
-        # As in seg_train and seg_test, and not as in freight_train and test_tube.
-        named_alike = len(found) > 1 and len(affixes) == 1
-        if named_alike or (found["train"] in nested and (is_exact or len(nested) > 1)):
-            return found
-    if nested:
-        raise UserError(
-            f"{root} has {nested[0].name}/, which looks like a split, but no train/. If it holds "
-            f"the classes, use dataset.root={nested[0]}; if it is one, move the classes to train/."
-        )
-    return {}
+def _data_folders(folder: Path, cache: Path) -> dict[str, Path]:
+    return {name: path for name, path in subfolders(folder).items() if not _is_ours(path, cache)}
+
+
+def _is_ours(folder: Path, cache: Path) -> bool:
+    """Whether it is there for our results or our cache."""
+    has_images = any(map(is_image, files_in(folder)))
+    results = (holds_our_results(names) for _, _, names in os.walk(folder))
+    if folder.name == "outputs":
+        return not has_images or any(results)
+    return not has_images and (cache.resolve().is_relative_to(folder.resolve()) or any(results))
 
 
 def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
-
-
-def _refuse_unnamed_splits(root: Path, children: dict[str, Path]) -> None:
-    inner = [set(subfolders(path)) for path in children.values()]
-    if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
-        raise UserError(
-            f"The folders in {root} ({', '.join(list(children)[:3])}) have the same subfolders. "
-            "If they are splits, name them train, val and test; if classes, move them to train/."
-        )
-
-
-def _check_classes(splits: dict[str, Classes], folders: dict[str, Path]) -> None:
-    classes = set().union(*splits.values())
-    if len(classes) < 2:
-        raise UserError(
-            f"{folders['train']} needs one folder for each class, two at least, and has "
-            f"{len(classes)}."
-        )
-    for split in splits:
-        for one, other in (("train", split), (split, "train")):
-            if absent := splits[one].keys() - splits[other].keys():
-                raise UserError(
-                    f"The class {min(absent)!r} is in {folders[one]} but not in {folders[other]}. "
-                    "Every split needs the same class folders, spelled alike."
-                )
+    return re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)

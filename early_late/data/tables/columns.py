@@ -2,68 +2,47 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 
-from early_late.data.tables.csv_file import NUMERIC_KINDS, CsvFile, Format
+from early_late.base.errors import UserError
+from early_late.data.tables.csv_file import CsvFile, Format
 
 # A number with any separators, sign, currency, percent sign or short unit.
 LOOKS_NUMERIC = re.compile(
     r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?"
     r"\s?([%$€£)-]|(?!st|nd|rd|th)[^\W\d]{1,3})?"
 )
+NUMERIC = ["number", "bool"]  # of pandas' dtypes
 RARE_SPELLING = 0.05  # as a share of the usual one
-
-
-@dataclass
-class Column:
-    name: str
-    values: np.ndarray  # numbers, or positions in `categories`; NaN for a gap
-    categories: list[str] | None = None
-    unreadable: str = ""  # the first cell that is no number, and its row
-    gap_words: Counter[str] = field(default_factory=Counter)  # such as NA, among categories
-    merged: dict[str, str] = field(default_factory=dict)  # spellings, and what they were read as
-    kept_apart: list[str] = field(default_factory=list)  # spellings that differ in case only
-
-    @property
-    def gaps(self) -> np.ndarray:
-        return np.isnan(self.values)
-
-    def counts(self, rows: np.ndarray) -> np.ndarray:
-        """How many of these rows each category has."""
-        return np.bincount(self.values[rows].astype(int), minlength=len(self.categories or []))
 
 
 def read_columns(
     files: list[CsvFile], names: list[str], categorical: set[str]
-) -> dict[str, Column]:
-    """The named columns, with the rows of the files one after the other."""
-    as_text = set(categorical)
-    for file in files:
-        as_text |= {n for n, dtype in file.parsed.dtypes.items() if dtype.kind not in NUMERIC_KINDS}
-    numeric = [name for name in names if name not in as_text]
-    numbers = np.vstack([file.parsed[numeric].to_numpy(float) for file in files])
-    columns = {name: Column(name, values) for name, values in zip(numeric, numbers.T, strict=True)}
-    form, match_case = files[0].format, files[0].config.match_case
-    for name, cells in cells_of(files, [name for name in names if name in as_text]).items():
-        if name not in categorical and _looks_numeric(cells, form):
-            columns[name] = as_numbers(name, cells, form)
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """These columns of all files as floats or categories, and the cells of those that hold text."""
+    as_text = categorical.union(*(f.parsed.select_dtypes(exclude=NUMERIC) for f in files))
+    cells = cells_of(files, [name for name in names if name in as_text])
+    form, columns = files[0].format, {}
+    for name in names:
+        if name not in as_text:
+            columns[name] = np.concatenate([file.parsed[name] for file in files], dtype=float)
+        elif name not in categorical and _looks_numeric(cells[name], form):
+            columns[name] = as_numbers(cells[name], form)
         else:
-            columns[name] = _as_categories(name, cells, form, match_case)
-    return columns
+            columns[name] = _as_categories(cells[name], form, files[0].config.match_case)
+    return pd.DataFrame(columns), cells
 
 
-def cells_of(files: list[CsvFile], names: list[str]) -> dict[str, np.ndarray]:
-    parts = [file.cells(names) for file in files]
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+def cells_of(files: list[CsvFile], names: list[str]) -> pd.DataFrame:
+    return pd.concat([file.cells(names) for file in files], ignore_index=True)
 
 
-def _looks_numeric(cells: np.ndarray, form: Format) -> bool:
+def _looks_numeric(cells: pd.Series, form: Format) -> bool:
     # By distinct values: a placeholder such as "-" may well fill most rows.
-    words = {cell.strip() for cell in pd.unique(cells)} - set(form.gaps_in_numbers)
+    words = {cell.strip() for cell in cells.unique()} - set(form.gaps_in_numbers)
     return 2 * sum(bool(LOOKS_NUMERIC.fullmatch(word)) for word in words) >= max(1, len(words))
 
 
@@ -73,14 +52,19 @@ def grouped_by(mark: str, decimal: str = ".") -> re.Pattern:
     return re.compile(rf"[-+]?[1-9]\d{{0,2}}({between}\d{{3}})+({re.escape(decimal)}\d*)?")
 
 
-def as_numbers(name: str, cells: np.ndarray, form: Format) -> Column:
-    codes, distinct = pd.factorize(cells)
-    words, gaps = [cell.strip() for cell in distinct], set(form.gaps_in_numbers)
-    numbers = read_numbers(words, form)
-    is_gap = np.array([word in gaps for word in words], bool)
-    rows = np.flatnonzero((np.isnan(numbers) & ~is_gap)[codes])
-    unreadable = f"{words[codes[rows[0]]][:40]!r} in data row {rows[0] + 1}" if len(rows) else ""
-    return Column(name, np.where(is_gap, np.nan, numbers)[codes], unreadable=unreadable)
+def as_numbers(cells: pd.Series, form: Format) -> np.ndarray:
+    """NaN for a gap. Any other cell that is no number is refused."""
+    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    words = [str(cell).strip() for cell in distinct]
+    numbers, is_gap = read_numbers(words, form), pd.Index(words).isin(form.gaps_in_numbers)
+    if rows := np.flatnonzero((np.isnan(numbers) & ~is_gap)[codes]).tolist():
+        raise UserError(
+            f"{cells.name!r} looks like numbers, but has {words[codes[rows[0]]][:40]!r} in data "
+            f"row {rows[0] + 1}.\nCorrect it, or set dataset.decimal or dataset.thousands. If it "
+            "means a gap, list it in dataset.missing, with NA and any others. Or list the column "
+            "in dataset.categorical or dataset.exclude."
+        )
+    return np.where(is_gap, np.nan, numbers)[codes]
 
 
 def read_numbers(words: list[str], form: Format) -> np.ndarray:
@@ -101,44 +85,37 @@ def plain_spelling(cell: str) -> str:
     return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", cell.strip()))
 
 
-def _as_categories(name: str, cells: np.ndarray, form: Format, match_case: bool | None) -> Column:
+def _as_categories(cells: pd.Series, form: Format, match_case: bool | None) -> pd.Categorical:
+    """Spellings that differ in case become the usual one, if all of the others are rare."""
     codes, distinct = pd.factorize(cells)
     words = [plain_spelling(cell) for cell in distinct]
     counts: Counter[str] = Counter()
     for word, count in zip(words, np.bincount(codes).tolist(), strict=True):
-        counts[word] += count
-    gap_words = Counter({word: counts.pop(word) for word in form.gaps_in_text if word in counts})
-    del gap_words[""]
-    merged, kept_apart = ({}, []) if match_case else _spellings(counts, match_case is False)
-    categories = sorted(counts.keys() - merged.keys(), key=lambda word: (word.casefold(), word))
-    positions = {category: position for position, category in enumerate(categories)}
-    values = np.array([positions.get(merged.get(word, word), np.nan) for word in words], float)
-    return Column(
-        name, values[codes], categories, gap_words=gap_words, merged=merged, kept_apart=kept_apart
-    )
+        if word not in form.gaps_in_text:
+            counts[word] += count
+    usual = {word.casefold(): word for word, _ in reversed(counts.most_common())}
+    read_as = {word: usual[word.casefold()] for word in counts}
+    odd = [(counts[word], counts[other]) for word, other in read_as.items() if word != other]
+    are_rare = all(few == 1 < many or few <= RARE_SPELLING * many for few, many in odd)
+    if match_case or (match_case is None and not are_rare):
+        read_as = {word: word for word in counts}
+    categories = sorted(set(read_as.values()), key=lambda word: (word.casefold(), word))
+    return pd.Categorical([read_as.get(word) for word in words], categories)[codes]
 
 
-def in_numeric_order(column: Column, form: Format) -> Column:
+def as_known_categories(cells: pd.Series, categories: list[str]) -> pd.Categorical:
+    """By the exact spelling or, where that leaves no doubt, whatever the case. Others are NaN."""
+    exact = {plain_spelling(word): word for word in categories}
+    any_case = {spelling.casefold(): word for spelling, word in exact.items()}
+    if len(any_case) < len(exact):
+        any_case = {}
+    words = [plain_spelling(str(cell)) for cell in cells]
+    return pd.Categorical([exact.get(w, any_case.get(w.casefold())) for w in words], categories)
+
+
+def in_numeric_order(classes: pd.Series, form: Format) -> pd.Series:
     """Sort classes that are all numbers by their value, so that 2 comes before 10."""
-    assert column.categories is not None
-    numbers = read_numbers(column.categories, form)
-    if len(numbers) and not np.isnan(numbers).any():
-        order, known = np.argsort(numbers, kind="stable"), ~column.gaps
-        column.values[known] = np.argsort(order)[column.values[known].astype(int)]
-        column.categories = [column.categories[position] for position in order]
-    return column
-
-
-def _spellings(counts: Counter[str], merge_all: bool) -> tuple[dict[str, str], list[str]]:
-    """Of words that differ in case only: those to merge, or else some that stay apart."""
-    alike = defaultdict(list)
-    for word, _ in counts.most_common():
-        alike[word.casefold()].append(word)
-    merged = {}
-    for usual, *others in alike.values():
-        for word in others:
-            is_a_slip = counts[word] == 1 < counts[usual]
-            if not (merge_all or is_a_slip or counts[word] <= RARE_SPELLING * counts[usual]):
-                return {}, [usual, *others]  # case matters in this column
-            merged[word] = usual
-    return merged, []
+    numbers = read_numbers(list(classes.cat.categories), form)
+    if np.isnan(numbers).any():
+        return classes
+    return classes.cat.reorder_categories(classes.cat.categories[numbers.argsort(kind="stable")])

@@ -1,134 +1,146 @@
-"""A CSV file, with a column of classes or numbers to predict."""
+"""A CSV file with a column to predict, and the further rows of a prediction."""
+
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from torch import Tensor
 
-from early_late.base.errors import UserError, listed
+from early_late.base.errors import UserError
 from early_late.config.dataset_keys import DatasetConfig
-from early_late.data.holding_out import check_group_key, copies_among, source_from
+from early_late.data.datasets import FORMAT_KEYS
+from early_late.data.holding_out import copies_among, source_from
 from early_late.data.splits import Source, TensorSplit
-from early_late.data.tables import checks
-from early_late.data.tables.columns import Column, in_numeric_order, read_columns
-from early_late.data.tables.csv_file import UNNAMED, CsvFile, columns_and_hint, find_columns
-from early_late.data.tables.encoding import encode, table_encoding
+from early_late.data.tables import checks, columns
+from early_late.data.tables.csv_file import UNNAMED, CsvFile, Format, find_columns, spelled_as
+
+FEWEST_ROWS = 4
+MAX_ENCODED_VALUES = 1 << 29
 
 
 def load(config: DatasetConfig, task: str) -> Source:
-    if not config.path:
-        raise UserError("dataset=table needs dataset.path=FILE.csv.")
-    check_group_key(config)
-    files = [CsvFile(name, config) for name in (config.path, config.test_path) if name]
-    target, features, groups = _columns(files, config, task)
-    if config.header:
-        checks.check_header(target, features, files[0].format)
-    for column in (*features, target):
-        checks.check_numbers(column)
-    if config.decimal == "." and not config.thousands:
-        checks.check_points(files, [*features, target])
-    if task != "regression":
-        checks.check_classes(target, files[0], asked_for=task == "classification")
-    elif target.categories is not None or len(np.unique(target.values[~target.gaps])) < 2:
-        raise UserError(f"task=regression needs numbers that vary, not {target.name!r}.")
-    first_rows, chosen = len(files[0].parsed), config.features is not None
-    for column in features:
-        checks.check_identifier(column, first_rows, chosen)
-    complete = _complete([*features, target, *groups])
-    checks.check_gaps(target, features, _complete([target, *groups]), complete, chosen)
-    checks.check_class_sizes(target, complete)
+    files = [CsvFile(config.path, config)]
+    target, features, groups, categorical = column_names(files[0].parsed.columns, config)
+    names, chosen = [*features, *groups, target], config.features is not None
+    first_rows = len(files[0].parsed)
+    if config.test_path:
+        files.append(CsvFile(config.test_path, config, "dataset.test_path"))
+        files[1].parsed = spelled_as(files[1].parsed, names, config.test_path)
+    as_text = {*categorical, *groups, target} - ({target} if task == "regression" else set())
+    table, cells = columns.read_columns(files, names, as_text)
 
-    train, test = np.split(np.arange(complete.sum()), [complete[:first_rows].sum()])
-    if len(train) < checks.FEWEST_ROWS:
-        raise UserError(f"Only {len(train)} rows of {files[0].path} are complete. Add more.")
-    if config.test_path and not len(test):
-        raise UserError(f"No row of {files[1].path} is complete, with its {target.name!r}.")
-    examples, encoding = _examples(target, features, complete, config)
-    examples.groups = groups[0].values[complete] if groups else None
+    if config.header:
+        checks.check_header(table, target, files[0].format)
+    checks.check_numbers(table, files)
+    if task != "regression":
+        table[target] = columns.in_numeric_order(table[target], files[0].format)
+        checks.check_classes(table[target], cells[target], files[0], task)
+    elif table[target].dtype == "category" or table[target].nunique() < 2:
+        raise UserError(f"task=regression needs numbers that vary, not {target!r}.")
+    for name in features:
+        checks.check_identifier(table[name].iloc[:first_rows], chosen)
+    checks.check_gaps(table.dropna(subset=[target, *groups]), target, chosen)
+
+    complete = table.dropna().copy()
+    train, test = np.split(np.arange(len(complete)), [(complete.index < first_rows).sum()])
+    if len(train) < FEWEST_ROWS or (config.test_path and not len(test)):
+        short = config.path if len(train) < FEWEST_ROWS else config.test_path
+        raise UserError(f"Too few rows of {short} are complete. Add more, or fill their gaps.")
+    for name in complete.select_dtypes("category"):
+        complete[name] = complete[name].cat.remove_unused_categories()
+    examples = examples_of(complete[features], complete[target])
+    examples.groups = complete[groups[0]].cat.codes.to_numpy() if groups else None
     splits = {"train": examples}
     if config.test_path:
         splits = {"train": examples.subset(train), "test": examples.subset(test)}
-    notes = _notes(files, [*features, target, *groups], complete)
     task = "classification" if examples.classes else "regression"
-    return source_from(splits, config, notes=notes, task=task, encoding=encoding)
+    encoding = encoding_of(complete[features], config)
+    return source_from(splits, config, notes=[_describe_gaps(table)], task=task, encoding=encoding)
 
 
-def _columns(
-    files: list[CsvFile], config: DatasetConfig, task: str
-) -> tuple[Column, list[Column], list[Column]]:
-    """The target, the features, and the column of groups if there is one."""
-    names = files[0].parsed.columns
-    if not config.target:
-        raise UserError(f"dataset.target: name the column to predict. {columns_and_hint(names)}")
-    [target] = find_columns(names, [config.target], "dataset.target")
-    groups = find_columns(names, [config.group] if config.group else [], "dataset.group")
-    left_out = groups + find_columns(names, config.exclude or [], "dataset.exclude")
-    categorical = find_columns(names, config.categorical or [], "dataset.categorical")
+def column_names(header: pd.Index, config: DatasetConfig) -> tuple[str, list, list, list]:
+    """The target, the features, the column of groups if there is one, and the categorical ones."""
+    [target] = find_columns(header, [config.target or ""], "dataset.target")
+    groups = find_columns(header, [config.group] if config.group else [], "dataset.group")
+    left_out = groups + find_columns(header, config.exclude or [], "dataset.exclude")
+    categorical = find_columns(header, config.categorical or [], "dataset.categorical")
     features = config.features
     if features is None:  # a column without a header is mostly a saved row number
-        features = [name for name in names if name != target and not name.startswith(UNNAMED)]
-    features = [n for n in find_columns(names, features, "dataset.features") if n not in left_out]
-    if target in features or not features:
-        raise UserError(f"dataset.features needs one column or more, other than {target!r}.")
-    if target in groups:
-        raise UserError("dataset.group must name another column than dataset.target.")
-    for file in files[1:]:
-        file.spell_columns_as([*features, *groups, target])
-
-    as_text = {*categorical, *groups, target}
-    if task == "regression":
-        as_text.remove(target)
-    columns = read_columns(files, [*features, *groups, target], as_text)
-    if task != "regression":
-        columns[target] = in_numeric_order(columns[target], files[0].format)
-    return columns[target], [columns[n] for n in features], [columns[n] for n in groups]
+        features = [name for name in header if name != target and not name.startswith(UNNAMED)]
+    features = [n for n in find_columns(header, features, "dataset.features") if n not in left_out]
+    if target in features + groups or not features:
+        raise UserError(f"dataset.features and dataset.group need columns other than {target!r}.")
+    return target, features, groups, categorical
 
 
-def _complete(columns: list[Column]) -> np.ndarray:
-    return ~np.any([column.gaps for column in columns], axis=0)
-
-
-def _examples(
-    target: Column, features: list[Column], rows: np.ndarray, config: DatasetConfig
-) -> tuple[TensorSplit, dict]:
-    """These rows as a split, and what encodes further rows alike."""
-    numbers = {c.name: c.values[rows] for c in features if c.categories is None}
-    present = {c.name: _present(c, rows) for c in features if c.categories is not None}
-    codes = {name: positions for name, (positions, _) in present.items()}
-    categories = {name: words for name, (_, words) in present.items()}
-    targets, classes = _present(target, rows) if target.categories else (target.values[rows], [])
-    inputs = encode(list(numbers.values()), codes, categories)
-    examples = TensorSplit(
+def examples_of(features: pd.DataFrame, target: pd.Series) -> TensorSplit:
+    inputs, numbers = _encoded(features), features.select_dtypes(float)
+    codes = [column.cat.codes for _, column in features.select_dtypes("category").items()]
+    has_classes = target.dtype == "category"
+    return TensorSplit(
         inputs=inputs,
-        targets=targets,
-        classes=classes,
-        one_hot=torch.arange(inputs.shape[1]) >= len(numbers),
-        shape=(inputs.shape[1],),
-        copies=copies_among([np.column_stack([*numbers.values(), *codes.values()])]),
+        targets=np.array(target.cat.codes, np.int64) if has_classes else np.array(target),
+        classes=list(map(str, target.cat.categories)) if has_classes else [],
+        one_hot=torch.arange(inputs.shape[1]) >= numbers.shape[1],
+        copies=copies_among([np.column_stack([numbers, *codes])]),
     )
-    return examples, table_encoding(list(numbers), categories, config)
 
 
-def _present(column: Column, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """The rows' positions among the categories that they hold, and those categories."""
-    assert column.categories is not None
-    held, positions = np.unique(column.values[rows].astype(np.int64), return_inverse=True)
-    return positions, [column.categories[index] for index in held]
-
-
-def _notes(files: list[CsvFile], columns: list[Column], complete: np.ndarray) -> list[str]:
-    filled = np.concatenate([file.parsed.notna().any(axis=1) for file in files])
-    left_out = filled & ~complete
-    costs = []
-    for column in sorted(columns, key=lambda column: -(column.gaps & left_out).sum()):
-        if count := (column.gaps & left_out).sum():
-            words = f" (as {', '.join(column.gap_words)})" if column.gap_words else ""
-            costs.append(f"{count:,} in {column.name!r}{words}")
-    notes = [f"{complete.sum():,} complete rows; {left_out.sum():,} incomplete rows left out."]
-    table, names = files[0].parsed, {column.name for column in columns}
-    unnamed = [n for n in table if n.startswith(UNNAMED) and n not in names and table[n].count()]
-    topics = {
-        "Gaps": costs,
-        "Not used, having no header": list(map(repr, unnamed)),
-        "Merged": [f"{a!r} with {b!r} in {c.name!r}" for c in columns for a, b in c.merged.items()],
-        "Kept apart": [f"{'/'.join(c.kept_apart)} in {c.name!r}" for c in columns if c.kept_apart],
+def encoding_of(features: pd.DataFrame, config: DatasetConfig) -> dict[str, Any]:
+    """What a checkpoint keeps for `encode_further_rows`."""
+    text = features.select_dtypes("category")
+    return {
+        "kind": "table",
+        "numbers": list(features.select_dtypes(float)),
+        "categories": {name: list(text[name].cat.categories) for name in text},
+        "format": {key: getattr(config, key) for key in FORMAT_KEYS},
     }
-    return notes + [f"{topic}: {listed(found, 8)}." for topic, found in topics.items() if found]
+
+
+def encode_further_rows(rows: pd.DataFrame | str | Path, encoding: dict[str, Any]) -> Tensor:
+    """A DataFrame or a CSV file, as the training table was encoded."""
+    config, categories = DatasetConfig(**encoding["format"]), encoding["categories"]
+    names = [*encoding["numbers"], *categories]
+    if isinstance(rows, str | Path):
+        file = CsvFile(str(rows), config, "The inputs")
+        file.parsed = spelled_as(file.parsed, names, "The inputs")
+        table = file.parsed.dropna(how="all").copy()
+        for name, cells in file.cells(list(categories)).items():
+            table[name] = cells
+    else:
+        table = spelled_as(pd.DataFrame(rows).rename(columns=str), names, "The inputs")
+        table = table.dropna(how="all")
+    if table.empty:
+        raise UserError("The inputs have no rows. Pass one or more.")
+    read: dict[str, Any] = {}
+    for name in names:
+        if name in categories:
+            read[name] = columns.as_known_categories(table[name], categories[name])
+        elif pd.api.types.is_numeric_dtype(table[name]):
+            read[name] = table[name].to_numpy(float, na_value=np.nan)
+        else:
+            read[name] = columns.as_numbers(table[name], Format(config))
+        if unfit := np.flatnonzero(pd.Series(read[name]).isin([np.nan, np.inf, -np.inf])).tolist():
+            cell = f"{name!r} is '{table[name].iloc[unfit[0]]}' in data row {unfit[0] + 1}"
+            raise UserError(f"{cell}, which the run cannot take. Correct or remove that row.")
+    return _encoded(pd.DataFrame(read))
+
+
+def _encoded(features: pd.DataFrame) -> Tensor:
+    """The numbers first, then the one-hot columns. In float32, unless that would lose digits."""
+    numbers, text = features.select_dtypes(float).to_numpy(), features.select_dtypes("category")
+    width = numbers.shape[1] + sum(len(text[name].cat.categories) for name in text)
+    if width * len(features) > MAX_ENCODED_VALUES:
+        raise UserError("One-hot, this table is over the limit of 2 GiB. Use fewer columns.")
+    spread, error = np.ptp(numbers, axis=0), np.abs(numbers - numbers.astype(np.float32)).max(0)
+    dtype = np.float32 if ((spread == 0) | (error <= 1e-5 * spread)).all() else np.float64
+    return torch.from_numpy(np.array(pd.get_dummies(features), dtype, order="C"))
+
+
+def _describe_gaps(table: pd.DataFrame) -> str:
+    gaps = table.dropna(how="all").isna()
+    left_out, worst = gaps.any(axis=1).sum(), gaps.sum().nlargest(8)
+    costs = "".join(f" Gaps in {name!r}: {count:,}." for name, count in worst.items() if count)
+    return f"{len(gaps) - left_out:,} complete rows; {left_out:,} incomplete rows left out.{costs}"
