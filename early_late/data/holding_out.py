@@ -37,7 +37,10 @@ def source_from(splits: Mapping[str, Split], config: DatasetConfig, **details: A
     if config.split not in (None, *METHODS):
         raise UserError(f"dataset.split must be one of {', '.join(METHODS)}, not {config.split}.")
     if (config.split == "group") != (splits["train"].groups is not None):
-        raise UserError("dataset.split=group and dataset.group=NAME go together. Give both.")
+        raise UserError(
+            "dataset.split=group and dataset.group=NAME go together: give both. A Dataset has no "
+            "groups, so give it splits of its own."
+        )
     return Source(splits["train"], splits.get("test"), splits.get("validation"), config, **details)
 
 
@@ -135,7 +138,8 @@ def keys_of(contents: Iterable[bytes]) -> np.ndarray:
 def copies_among(parts: list[np.ndarray]) -> np.ndarray:
     """A number for each input of each part, which only its copies share."""
     dtype = np.result_type(*parts)
-    keys = keys_of((x.astype(dtype) + 0).tobytes() for part in parts for x in part)  # -0.0 is 0.0
+    chunks = (chunk.astype(dtype) + 0 for part in parts for chunk in np.array_split(part, 100))
+    keys = keys_of(x.tobytes() for chunk in chunks for x in chunk)  # + 0 has turned -0.0 into 0.0
     _, copies, counts = np.unique(keys, return_inverse=True, return_counts=True)
     if parts[0].ndim != 2 or counts.max() == 1:
         return copies

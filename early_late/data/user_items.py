@@ -19,7 +19,7 @@ Example = tuple[dict[str, np.ndarray], np.ndarray]
 
 
 class Reader:
-    """Reads the items of one Dataset, as its training split has shown them to be meant."""
+    """Reads the items of every split in the way that the training split calls for."""
 
     def __init__(self, train: Any, task: str) -> None:
         inputs, target = _inputs_and_target(train, 0)

@@ -31,6 +31,8 @@ class Format:
         self.decimal = "," if config.thousands == config.decimal == "." else str(config.decimal)
         self.gaps_in_numbers = ["", *MISSING, *(config.missing or [])]
         self.gaps_in_text = ["", *(MISSING if config.missing is None else config.missing)]
+        if len(self.separator) != 1:
+            raise UserError("dataset.separator takes one character, or tab or space.")
         if self.thousands == self.decimal:
             raise UserError("dataset.thousands and dataset.decimal must differ. Remove one.")
 

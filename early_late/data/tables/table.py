@@ -109,9 +109,10 @@ def encode_further_rows(rows: pd.DataFrame | str | Path, encoding: dict[str, Any
         table = file.parsed.dropna(how="all").copy()
         for name, cells in file.cells(list(categories)).items():
             table[name] = cells
+    elif isinstance(rows, pd.DataFrame):
+        table = spelled_as(rows.rename(columns=str), names, "The inputs").dropna(how="all")
     else:
-        table = spelled_as(pd.DataFrame(rows).rename(columns=str), names, "The inputs")
-        table = table.dropna(how="all")
+        raise UserError("A run on a table finds its columns by name. Pass a DataFrame or a path.")
     if table.empty:
         raise UserError("The inputs have no rows. Pass one or more.")
     read: dict[str, Any] = {}

@@ -53,7 +53,7 @@ def _table(config: DatasetConfig) -> tuple[Mapping[str, Split], dict]:
 
 
 def _folders(config: DatasetConfig) -> tuple[Mapping[str, Split], dict]:
-    papers = replace(config, paper_augmentation=True)
+    config = replace(config, paper_augmentation=True)
     root = Path(str(config.root)).expanduser()
     found = {
         split: path
@@ -64,10 +64,11 @@ def _folders(config: DatasetConfig) -> tuple[Mapping[str, Split], dict]:
     if "train" not in found or not subfolders(found["train"]):
         found = {"train": root}
     files = {
-        split: folder.files_of({n: _images_in(p) for n, p in subfolders(path).items()}, papers)
+        split: folder.files_of({n: _images_in(p) for n, p in subfolders(path).items()}, config)
         for split, path in found.items()
     }
-    stream = folder.is_streamed(config, sum(map(len, files.values())))
+    images = sum(map(len, files.values()))
+    stream = folder.is_streamed(replace(config, paper_augmentation=False), images)
     splits = {split: part if stream else folder.decoded(part) for split, part in files.items()}
     return splits, files["train"].encoding
 
