@@ -1,5 +1,6 @@
 """Name each arm by the settings that tell it from the others."""
 
+import re
 from typing import Any
 
 from early_late.report.results import ArmResults
@@ -28,19 +29,7 @@ SHORT_NAMES = {
     OUR_SOURCE: "code",
 }
 # These mostly follow from another key, and are shown only where two arms would look the same.
-SECONDARY = (
-    "data",
-    START,
-    "model_source",
-    "model.",
-    "warmup_epochs",
-    "dataset.",
-    "schedule.",
-    "optimizer._target_",
-    "optimizer.source",
-    "task._target_",
-    "task.source",
-)
+SECONDARY = re.compile(rf"data|{START}|model[._]|warmup_epochs|schedule\.|\w+\.(_target_|source)")
 ALWAYS_SHOWN = ("dataset.name", "schedule.cutoff_epoch", "schedule.cutoff_share", "schedule.shape")
 
 
@@ -55,7 +44,7 @@ def name_arms(arms: list[ArmResults]) -> tuple[list[str], list[str]]:
     shown = list(varying)
     for key in reversed(varying):
         rest = [other for other in shown if other != key]
-        is_secondary = key.startswith(SECONDARY) and key not in ALWAYS_SHOWN
+        is_secondary = SECONDARY.match(key) and key not in ALWAYS_SHOWN
         if is_secondary and distinct(rest) == len(arms):
             shown = rest
 
