@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from early_late.config.study_keys import DiagnoseConfig
+from early_late.config.schema import DiagnoseConfig
 from early_late.data.leaks import in_blocks
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording

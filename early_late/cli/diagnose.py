@@ -9,6 +9,7 @@ import numpy as np
 
 from early_late.base.console import say, say_unwrapped, show_notes
 from early_late.base.errors import listed
+from early_late.cli.sweep import report_and_show
 from early_late.config.overrides import key_of, make_override
 from early_late.config.schema import COMMAND_KEYS
 from early_late.models.trial import HEAD_ONLY
@@ -30,14 +31,7 @@ def diagnose(recipe: Recipe) -> int:
     if (outcome := find_verdict(recipe)) is None:
         return 0
     verdict, folder = outcome
-    # Imported late, so that training need not wait for pandas and matplotlib.
-    from early_late.report.collect import collect
-    from early_late.report.write import show, show_report_location, write_report
-
-    results = collect([folder])
-    write_report(results, folder)
-    show(results)
-    show_report_location(folder)
+    report_and_show(folder)
     say_unwrapped(f"\n{verdict}")
     return 0 if verdict.regime else 1
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from early_late.config import GROUPS, packaged_options
 from early_late.config.compose import Composer
-from early_late.config.schema import MISSING, MODEL_KEYS, flatten
+from early_late.config.schema import MISSING, MODEL_KEYS, StudyConfig, flatten
 from early_late.config.settings import walk
-from early_late.config.study_keys import StudyConfig
 
 OVERVIEW = """\
 early-late: does early or late dropout help your model?

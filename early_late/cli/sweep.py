@@ -15,8 +15,11 @@ from early_late.studies.trials import SEED_GAP
 
 def sweep(recipe: Recipe) -> int:
     folder = train_study(recipe)
-    if folder is None:
-        return 0
+    return report_and_show(folder) if folder else 0
+
+
+def report_and_show(folder: Path) -> int:
+    """Returns the exit code."""
     # Imported late, so that training need not wait for pandas and matplotlib.
     from early_late.report.collect import collect
     from early_late.report.write import show, show_report_location, write_report

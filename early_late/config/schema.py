@@ -1,15 +1,12 @@
-"""Every config key, with its type, meaning and check. The values of a recipe are in conf/.
-
-The keys under dataset are in dataset_keys.py, and those under study and diagnose in study_keys.py.
-"""
+"""Every config key, with its type, meaning and check. The values of a recipe are in conf/."""
 
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from early_late.base.errors import UserError
-from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.settings import (
     BELOW_ONE,
     FRACTION,
@@ -25,7 +22,6 @@ from early_late.config.settings import (
     one_of,
     setting,
 )
-from early_late.config.study_keys import DiagnoseConfig, StudyConfig
 from early_late.dropout.schedules import KINDS, SHAPES
 
 MAX_DEPTH = 2000
@@ -38,6 +34,9 @@ COUNT_OR_ALL = Rule(
     "a number of examples above 0, or all",
     lambda value: value == "all" or (type(value) is int and value > 0),
 )
+SEEDS = between(1, 1000)
+# Where the data lies and how to read it. A run's identity has a hash of what was read instead.
+reading = partial(argument, in_identity=False)
 COMMAND_KEYS = ("output_dir", "dry_run", "ignore_code_changes")  # they belong to no single run
 PARTS = ("dataset", "task", "optimizer", "schedule")
 PROBABILITY = Rule("the probability of dropping: at least 0 and below 1", BELOW_ONE.holds)
@@ -47,6 +46,69 @@ MODEL_KEYS = {
     "model.label": "Its name in folders and tables.",
     "model.checkpoint": "Starting weights: a `state_dict`, alone or under `model` or `state_dict`.",
 }
+
+
+@dataclass
+class DatasetConfig(Part):
+    OUR_TARGET = "early_late.data.datasets.{name}"
+    evaluate_on: str = setting("test", "Or `validation`.", one_of("test", "validation"))
+    train_size: int | None = setting(None, "Train on only this many examples.", POSITIVE)
+    train_eval_size: int | None = setting(None, "Examples for the train metrics.", POSITIVE)
+    split_seed: int = setting(0, "Of our splits; the same for every `seed`.", NOT_NEGATIVE)
+    cache: str = setting(
+        "~/.cache/early-late",
+        "Downloads and decoded folders. Safe to delete.",
+        in_identity=False,
+        text="path",
+    )
+    mean: list[float] | None = setting(
+        None, "By channel, for pixels from 0 to 1. Null: the training split's.", NOT_NEGATIVE
+    )
+    std: list[float] | None = setting(None, "As `dataset.mean`; give both or neither.", POSITIVE)
+    pad_id: int | None = argument(
+        None, "Pads a Dataset's token ids. Null: the model's own, or 0.", NOT_NEGATIVE
+    )
+    scale_targets: bool | None = setting(
+        None, "Standardise regression targets. Null: unless the model's outputs are bounded."
+    )
+    test_fraction: float = argument(
+        0.2, "Held out if there is no test split. Tables: 0.3; text: 0.1.", FRACTION
+    )
+    split: str | None = argument(
+        None, "`random`, `ordered` or `group`. Null: `random`, unless that may leak."
+    )
+    group: str | None = argument(None, "The column or array for `split=group`.", text="name")
+    allow_copies: bool | None = reading(False, "Treat copies as separate examples.")
+
+    # Image folders
+    root: str | None = reading(None, "The folder of images.", text="path")
+    image_size: int | None = argument(32, "Resize and crop to this square.", between(1, 4096))
+    channels: int | None = argument(3, "Or 1, for grey.", one_of(1, 3))
+    crop_fraction: float | None = argument(1.0, "The share of the shorter side kept.", UP_TO_ONE)
+    stream: bool | None = reading(None, "Stream images instead of caching. Null: above 1 GiB.")
+    paper_augmentation: bool | None = reading(False, "Stream, and augment as the paper does.")
+    workers: int | None = reading(None, "Decoding processes. Null: one a thread.", between(0, 1000))
+
+    # Tables. Arrays and text have a path too.
+    path: str | None = reading(None, "The table, arrays or text.", text="path")
+    test_path: str | None = reading(None, "A second file, as the test split.", text="path")
+    target: str | None = argument(None, "The column to predict.", text="name")
+    features: list[str] | None = argument(None, "Input columns. Null: all others.", text="names")
+    exclude: list[str] | None = argument(None, "Columns to leave out.", text="names")
+    categorical: list[str] | None = argument(None, "Numeric columns to one-hot.", text="names")
+    match_case: bool | None = reading(None, "Whether `Aa` and `aa` are two categories.")
+    missing: list[str] | None = reading(
+        None, "Words for a gap. Null: `NA`, `N/A`, `NaN`, `?` and the like.", text="names"
+    )
+    header: bool | None = reading(True, "False names the columns 0, 1 and so on.")
+    separator: str | None = reading(",", "One character, or `tab`.", text="name")
+    decimal: str | None = reading(".", "The decimal mark.", text="name")
+    thousands: str | None = reading(None, "The thousands mark, `space` or `none`.", text="name")
+    skip_rows: int | None = reading(0, "Lines above the header.", NOT_NEGATIVE)
+    encoding: str | None = reading("utf-8", "Of the file.")
+
+    # Text
+    context: int | None = argument(32, "Bytes in a window of text.", between(1, 1_000_000))
 
 
 @dataclass
@@ -234,6 +296,59 @@ class Config:
         for part in PARTS:
             tree[part].update(tree[part].pop("options"))
         return tree
+
+
+@dataclass
+class StudyConfig:
+    name: str = setting(MISSING, "Names the folder and figure; by default, the file's name.")
+    key: str | None = setting(None, "The key or group that varies.")
+    values: list[Any] | None = setting(None, "The values of `study.key`.")
+    shares: list[float] | None = setting(None, "Default values, as shares of `epochs`.", BELOW_ONE)
+    lr_factors: list[float] = setting(
+        [0.25, 0.5, 1.0, 2.0, 4.0, 8.0], "For your own loop, the values of `study=lr`.", POSITIVE
+    )
+    second_key: str | None = setting(None, "A second key, for a grid over both.")
+    second_values: list[Any] | None = setting(None, "The values of `study.second_key`.")
+    schedules: list[str] | None = setting(
+        None, "Each runs at every value. Null: the recipe's, or `early` if that is a reference."
+    )
+    references: list[str] = setting(["none"], "The schedules to compare with.")
+    seeds: int = setting(10, "For each arm, counted from `seed`.", SEEDS)
+    metric: str = setting(
+        "final", "The epoch to compare at. Or `best`, which flatters.", one_of("final", "best")
+    )
+    tune_key: str | None = setting(None, "Each arm tunes this key on validation data.")
+    tune_values: list[Any] | None = setting(None, "The values to try. Null: `study.values`.")
+    tune_seeds: int = setting(5, "For tuning, counted from `seed` + 1000.", SEEDS)
+    skip_unfit: bool = setting(False, "Leave out values that the model or data cannot take.")
+    scale_lr: bool = setting(False, "Scale `optimizer.lr` with `batch_size`.")
+    probe_points: int | None = setting(
+        None,
+        "Measure every seed's gradients at this many steps, with `gde.cosine`, against the whole "
+        "set. Your own `gde` keys win.",
+        between(2, 10_000),
+    )
+    experiment: str | None = setting(None, "The recipe to use if you name none.")
+
+
+@dataclass
+class DiagnoseConfig:
+    seeds: int = setting(6, "The most to find the regime, and those to confirm.", between(2, 1000))
+    search_seeds: int = setting(3, "For the candidates that lead after one seed.", SEEDS)
+    max_runs: int | None = setting(
+        None, "A cap, finished runs included: at least 10, or 8 without tuning.", POSITIVE
+    )
+    cutoff_shares: list[float] = setting(
+        [1 / 12, 1 / 6, 1 / 2], "The cutoffs to try, as shares of the run.", FRACTION
+    )
+    rate_factors: list[float] = setting([1.0, 2.0], "Times `dropout.rate`, up to 0.9.", POSITIVE)
+    lr_factors: list[float] = setting(
+        [1 / 3, 3.0], "Times `optimizer.lr`. `[]` turns tuning off.", POSITIVE
+    )
+
+    @property
+    def tunes_lr(self) -> bool:
+        return any(factor != 1 for factor in self.lr_factors)
 
 
 @dataclass

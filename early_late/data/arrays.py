@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from early_late.base.errors import UserError, as_user_error
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data import targets as forms
 from early_late.data.datasets import path_of
 from early_late.data.holding_out import copies_among, mark_copies, source_from

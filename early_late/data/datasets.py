@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from early_late.base.errors import UserError, first_line
 from early_late.base.files import make_folder
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.splits import Source, TensorSplit
 
 FILES = Path(__file__).parent / "files"

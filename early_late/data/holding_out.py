@@ -9,7 +9,7 @@ import numpy as np
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import Stream, generator
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.leaks import overlap_of
 from early_late.data.splits import Source, Split
 

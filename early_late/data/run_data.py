@@ -17,9 +17,8 @@ from torch import Tensor
 
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import seeded
-from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import bind_part, find_target, parameters_of
-from early_late.config.schema import AugmentConfig, Config
+from early_late.config.schema import AugmentConfig, Config, DatasetConfig
 from early_late.data.datasets import KEYS_READ
 from early_late.data.holding_out import LEAKING, cut_up, hold_out, leaks, split_up, without
 from early_late.data.leaks import in_blocks, overlap_of, vetted

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from early_late.base.randomness import seeded
-from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.schema import AugmentConfig
+from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data import augment as augmentations
 
 Inputs = Tensor | dict[str, Tensor]  # a dict goes to the model as keyword arguments

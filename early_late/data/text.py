@@ -13,8 +13,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from early_late.base.errors import UserError
-from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.schema import AugmentConfig
+from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data.datasets import LABELLED_TEXT, holds_our_results, path_of
 from early_late.data.holding_out import source_from
 from early_late.data.splits import Batches, Request, Source, Split, send

@@ -16,9 +16,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import seeded
-from early_late.config.dataset_keys import DatasetConfig
 from early_late.config.parts import parameters_of
-from early_late.config.schema import AugmentConfig
+from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data import user_items
 from early_late.data.holding_out import copies_among, cut_up, keys_of, mark_copies, source_from
 from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_points, send

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from early_late.base.errors import UserError
-from early_late.config.study_keys import DiagnoseConfig
+from early_late.config.schema import DiagnoseConfig
 from early_late.studies import no_verdict
 from early_late.studies.no_verdict import NoVerdict
 from early_late.studies.statistics import Difference

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 
 from early_late.base.errors import UserError, first_line
-from early_late.config.schema import SHARE_KEYS, overruling
-from early_late.config.study_keys import StudyConfig
+from early_late.config.schema import SHARE_KEYS, StudyConfig, overruling
 from early_late.store.identity import digest
 from early_late.studies.recipe import Arm, Recipe, Settings
 
@@ -28,7 +27,6 @@ def plan_study(recipe: Recipe) -> Plan:
     study = recipe.config.study
     schedules = study.schedules = _schedules(recipe, study)
     _check_keys(recipe, study)
-    _check_second_key(study)
     plan = Plan(notes=[*_check_chosen_schedule(recipe, study), *_notes_on_varied(recipe, study)])
     tunes_other_key = study.tune_key not in (None, study.key)
     skipped: dict[str, UserError] = {}
@@ -93,38 +91,28 @@ def _notes_on_varied(recipe: Recipe, study: StudyConfig) -> list[str]:
 
 
 def _check_keys(recipe: Recipe, study: StudyConfig) -> None:
-    if fixed := {study.key, study.second_key} & {"seed", "output_dir"}:
+    if fixed := {study.key, study.second_key} & {"seed", "output_dir", "gde.enabled"}:
         raise UserError(f"{fixed.pop()} cannot be swept. For more seeds, set study.seeds.")
-    if "gde.enabled" in (study.key, study.second_key):
-        raise UserError("The probe changes no result, so there is nothing to compare. Use train.")
     if study.probe_points and recipe.config.gde.enabled is False:
         raise UserError(f"study={study.name} needs the probe. Remove gde.enabled=false.")
-    if study.values is not None and study.key is None:
-        raise UserError(f"study={study.name} varies nothing, so study.values needs a study.key.")
-    if study.values is None and study.shares and study.key not in SHARE_KEYS:
-        raise UserError(f"study.key={study.key} needs its values, as in 'study.values=[1,2]'.")
-    given = study.shares if study.values is None else study.values
-    if study.key and not 0 < len(given or []) <= MAX_VALUES:
-        raise UserError(f"study.values needs 1 to {MAX_VALUES} values, as in 'study.values=[1,2]'.")
+    values = study.shares if study.values is None and study.key in SHARE_KEYS else study.values
+    axes = {"": (study.key, values), "second_": (study.second_key, study.second_values)}
+    for prefix, (key, given) in axes.items():
+        if given is not None and key is None:
+            raise UserError(
+                f"study.{prefix}values needs a study.{prefix}key, such as dropout.rate."
+            )
+        if key and not given:
+            raise UserError(f"{key} needs its values, as in 'study.{prefix}values=[1,2]'.")
+    if len(values or [1]) * len(study.second_values or [1]) > MAX_VALUES:
+        raise UserError(f"A study takes 1 to {MAX_VALUES} values, or pairs of them. Give fewer.")
     if study.tune_key and not (study.tune_values or (study.tune_key == study.key and study.values)):
         raise UserError("study.tune_key needs study.tune_values.")
-
-
-def _check_second_key(study: StudyConfig) -> None:
-    if study.second_key is None:
-        if study.second_values is not None:
-            raise UserError("study.second_values needs a study.second_key, such as dropout.rate.")
-        return
-    if study.key in (None, study.second_key):
-        raise UserError(f"study.second_key={study.second_key} needs another key as study.key.")
-    if "schedule" in (study.key, study.second_key):
-        raise UserError("A study over two keys takes its schedules from study.schedules. Set that.")
-    if study.tune_key in (study.key, study.second_key):
+    keys = (study.key, study.second_key)
+    if study.second_key and (study.key in (None, study.second_key) or "schedule" in keys):
+        raise UserError("study.second_key needs another key as study.key. Neither may be schedule.")
+    if study.second_key and study.tune_key in keys:
         raise UserError(f"{study.tune_key} is varied and tuned. Set study.tune_key=null.")
-    if not study.second_values:
-        raise UserError("study.second_key needs its values, as in 'study.second_values=[1,2]'.")
-    if len(study.values or study.shares or []) * len(study.second_values) > MAX_VALUES:
-        raise UserError(f"A study takes up to {MAX_VALUES} pairs of values. Give fewer.")
 
 
 def _check_arms(arms: list[Arm], study: StudyConfig) -> None:

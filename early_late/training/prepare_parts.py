@@ -13,8 +13,7 @@ from torch import nn
 from early_late.base.errors import UserError, as_user_error
 from early_late.config import parts
 from early_late.config.adapted import is_pretrained, table_weight_decay
-from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.schema import Config
+from early_late.config.schema import Config, DatasetConfig
 from early_late.data.datasets import KEYS_READ, SPLIT_KEYS
 from early_late.data.run_data import Data
 from early_late.dropout.schedules import shortest_cutoff

@@ -14,8 +14,7 @@ from helpers import ROOT
 
 from early_late.cli.help import PAGES
 from early_late.config.compose import Composer
-from early_late.config.schema import CommandConfig, flatten
-from early_late.config.study_keys import DiagnoseConfig
+from early_late.config.schema import CommandConfig, DiagnoseConfig, flatten
 
 
 def test_help_needs_no_torch():

@@ -15,8 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.schema import AugmentConfig
+from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data import augment, run_data
 from early_late.data.holding_out import stratified
 from early_late.data.images import folder

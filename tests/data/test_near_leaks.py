@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from early_late.config.compose import Composer
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data import run_data, user_dataset
 
 TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=y"]

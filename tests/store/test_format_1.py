@@ -10,7 +10,7 @@ import pytest
 from helpers import PENGUINS, summary, write_images
 from PIL import Image
 
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.run_data import EarlierSplit, load_data
 from early_late.fast import kernels
 from early_late.store.migrations import first_release_data

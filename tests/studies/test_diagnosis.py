@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from early_late.base.errors import UserError
-from early_late.config.study_keys import DiagnoseConfig
+from early_late.config.schema import DiagnoseConfig
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.sentences import Wording
 from early_late.studies.trials import Setting, Trials

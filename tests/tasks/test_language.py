@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from early_late import load_run
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data import run_data, text
 from early_late.models.gpt import GPT
 

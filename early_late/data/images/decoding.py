@@ -16,8 +16,7 @@ from torch import Tensor
 
 from early_late.base.errors import as_user_error
 from early_late.base.randomness import seeded
-from early_late.config.dataset_keys import DatasetConfig
-from early_late.config.schema import AugmentConfig
+from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data.augment import distort, erase, mix, papers_randaugment
 from early_late.data.splits import Batches, Request, Split, moments
 from early_late.data.streaming import streamed

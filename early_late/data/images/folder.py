@@ -15,7 +15,7 @@ import torch
 
 from early_late.base.errors import UserError, listed
 from early_late.base.files import make_folder, replacing
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.datasets import path_of
 from early_late.data.holding_out import cut_up, keys_of, source_from
 from early_late.data.images import decoding, layout

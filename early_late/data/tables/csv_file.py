@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from early_late.base.errors import UserError, first_line, listed
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.datasets import path_of
 
 MAX_FILE_BYTES = 1 << 30

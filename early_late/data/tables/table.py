@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from early_late.base.errors import UserError
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.datasets import FORMAT_KEYS
 from early_late.data.holding_out import copies_among, source_from
 from early_late.data.splits import Source, TensorSplit

@@ -22,7 +22,7 @@ from early_late.base.console import duration, say, short
 from early_late.base.errors import UserError, as_user_error
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of
-from early_late.config.study_keys import StudyConfig
+from early_late.config.schema import StudyConfig
 from early_late.dropout.watch import STAYS_ON
 from early_late.integrations.own_loop.runs import KEYS, TrialSpec, finish, run_script, score_metric
 from early_late.integrations.own_loop.trial import Trial

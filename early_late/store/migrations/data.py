@@ -1,6 +1,6 @@
 """Which stored runs need their data read and split as an earlier release did."""
 
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data import arrays
 from early_late.data.run_data import EarlierSplit
 from early_late.data.splits import Source

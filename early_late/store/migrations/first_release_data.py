@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from early_late.config.dataset_keys import DatasetConfig
+from early_late.config.schema import DatasetConfig
 from early_late.data.holding_out import source_from
 from early_late.data.images import folder
 from early_late.data.images.layout import SPLIT_NAMES, is_image, is_visible, subfolders
