@@ -228,41 +228,42 @@ def test_a_faulty_folder_is_named_before_training(refused, fault, stream):
     assert named in refused("train", *FOLDER, f"dataset.stream={stream}")
 
 
-@pytest.mark.parametrize("unlabelled", ["test", "test/test", "samples"])
-def test_a_folder_without_classes_is_not_used(unlabelled):
-    write_images("images/train", 5)
-    write_images("images/val", 2, size=30)
+@pytest.mark.parametrize(
+    ("train", "test", "unlabelled"),
+    [
+        ("seg_train/seg_train", "seg_test/seg_test", "seg_pred/seg_pred"),
+        ("train_imgs", "test_imgs", "samples"),
+        ("archive/TrainImages", "archive/val2017", "archive/extra"),
+        ("train", "val", "test"),
+        ("train", "val", "test/test"),
+    ],
+)
+def test_folders_as_they_are_downloaded(train, test, unlabelled):
+    write_images(f"images/{train}", 5)
+    write_images(f"images/{test}", 2, size=30)
     write_images("images", 3, [unlabelled], size=40)
     data = load_folder()
     assert (data.train.classes, len(data.train), len(data.held_out)) == (["dark", "light"], 10, 4)
-    assert f"with classes: {unlabelled.split('/')[0]}/" in str(data.notes)
+    assert f"{test}/. No other is used." in str(data.notes)
 
 
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        ("train test", "one folder for each class"),
-        ("archive/a archive/b", "dataset.root"),
-        ("train/train/a train/train/b", "move them up"),
-        ("train/a train/b test/test/a test/test/b", "same class folders"),
-        ("train_imgs test_imgs", "name them train"),
-        ("fit/a fit/b eval/a eval/b", "name them train"),
-        ("seg_train/a seg_train/b seg_pred", "name them train"),
-        ("train/a train/b val2017/a val2017/b extra", "name them train"),
-        ("train/a train/b val/a val/b valid/a valid/b", "one of each"),
+        (["train_imgs", "test_imgs"], "one folder for each class"),
+        (["fit/a", "fit/b", "eval/a", "eval/b"], "name them train"),
+        (["seg_train/a", "seg_train/b", "seg_pred"], "dataset.root="),
+        (["train_a/x", "train_a/y", "train_b/x", "train_b/y"], "both train_a/ and train_b/"),
     ],
 )
 def test_an_unclear_layout_is_refused(refused, folders, message):
-    write_images("images", 1, folders.split())
+    write_images("images", 3, folders)
     assert message in refused("train", *FOLDER)
 
 
-@pytest.mark.parametrize(
-    ("root", "other"), [("images", "goods_train"), ("images/train", "test_tube")]
-)
-def test_classes_may_have_the_words_of_splits_in_their_names(root, other):
-    classes = sorted(["car", "freight_train", "outputs", other])
-    write_images(root, 3, classes)
+def test_classes_may_have_the_words_of_splits_in_their_names():
+    classes = ["car", "freight_train", "outputs", "test_tube"]
+    write_images("images", 3, classes)
     assert load_folder().train.classes == classes
 
 

@@ -41,10 +41,9 @@ def load(config: DatasetConfig) -> Source:
                 "Move each into a folder named as its class is in train/. ImageNet lists the "
                 "classes in its devkit, and Tiny ImageNet in val_annotations.txt."
             )
-    used = [folders[split] for split in scanned]
-    unused = [f"{name}/" for name, path in layout.subfolders(root).items() if path not in used]
-    if unused and root not in used:
-        notes.append(f"Not used, being no train, val or test with classes: {listed(unused, 8)}")
+    if list(folders.values()) != [root]:
+        used = [f"{split} is {os.path.relpath(folders[split], root)}/" for split in scanned]
+        notes.append(f"Of the folders in {root.name}, {', '.join(used)}. No other is used.")
     files = _joined(list(scanned.values()))
     notes.append(f"Classes: {listed(files.classes, 8)}")
     if wide := _cached(files, "range", lambda: _pixel_range(files)).tolist():

@@ -24,40 +24,65 @@ SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 
 def split_folders(root: Path, cache: Path) -> dict[str, Path]:
     """The folder of each split. Folders that only look like splits are refused."""
+    root = _unwrapped(root, cache)
     children = _data_folders(root, cache)
-    named: dict[str, str] = {}  # the folders with a split in their name, and that split
+    if named := _named_splits(root, children):
+        return {split: _unwrapped(folder, cache) for split, folder in named.items()}
+    inner = [set(subfolders(path)) for path in children.values()]
+    if len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner):
+        raise UserError(
+            f"The folders in {root} ({listed(list(children), 3)}) have the same subfolders. "
+            "If they are splits, name them train, val and test; if classes, move them to train/."
+        )
+    return {"train": root}  # where a folder called train holds pictures of trains
+
+
+def _named_splits(root: Path, children: dict[str, Path]) -> dict[str, Path]:
+    """Empty if the folders are classes."""
+    found, affixes = {}, set()
     for split, spellings in SPLIT_NAMES.items():
         exact = [name for name in children if spellings.fullmatch(name)]
-        in_part = [name for name in children if any(map(spellings.fullmatch, _words(name)))]
-        named |= dict.fromkeys(exact or in_part, split)
-    inner = [set(subfolders(path)) for path in children.values()]
-    are_alike = len(inner) > 1 and len(inner[0]) > 1 and all(names == inner[0] for names in inner)
-    are_nested = any(subfolders(children[name]) for name in named)
-    if not (are_alike or are_nested or len(set(named.values())) > 1):
-        return {"train": root}  # where a folder called train holds pictures of trains
-    found = {split: children[n] for n, split in named.items() if SPLIT_NAMES[split].fullmatch(n)}
-    if "train" not in found or len(found) < len(named):
+        names = exact or [name for name in children if any(map(spellings.fullmatch, _words(name)))]
+        if len(names) > 1 and all(subfolders(children[name]) for name in names):
+            raise UserError(f"{root} has both {names[0]}/ and {names[1]}/. Move one away.")
+        if names:
+            found[split] = children[names[0]]
+            others = [word for word in _words(names[0]) if not spellings.fullmatch(word)]
+            affixes.add(() if exact else tuple(others))
+    nested = [path for path in found.values() if subfolders(path)]
+    if "train" in found:
+        is_exact = SPLIT_NAMES["train"].fullmatch(found["train"].name)
+        # As in seg_train and seg_test, and not as in freight_train and test_tube.
+        named_alike = len(found) > 1 and len(affixes) == 1
+        if named_alike or (found["train"] in nested and (is_exact or len(nested) > 1)):
+            return found
+    if nested:
         raise UserError(
-            f"The folders in {root} ({listed(list(named or children), 4)}) may be splits.\nIf so, "
-            "name them train, val and test, one of each. If they are classes, move them to train/."
+            f"{root} has {nested[0].name}/, which looks like a split, but no train/. If it holds "
+            f"the classes, use dataset.root={nested[0]}; if it is one, move the classes to train/."
         )
-    return found
+    return {}
+
+
+def _unwrapped(folder: Path, cache: Path) -> Path:
+    """Descend through folders that hold only one other, as unpacked archives do."""
+    children = list(_data_folders(folder, cache).values())
+    if len(children) != 1 or folder.resolve().is_relative_to(children[0].resolve()):
+        return folder
+    [child] = children
+    return _unwrapped(child, cache) if child.name == folder.name or subfolders(child) else folder
 
 
 def is_flat(folder: Path) -> bool:
     """Whether a split has no class folders. Tiny ImageNet keeps its images in val/images/."""
-    inner = subfolders(folder)
-    return inner.keys() <= {"images", folder.name} and not any(map(subfolders, inner.values()))
+    return subfolders(folder).keys() <= {"images"}
 
 
 def class_folders(folder: Path, train: Path, cache: Path) -> dict[str, Path]:
     """The folder of each class in a split, which must have the classes of the training split."""
     classes = _data_folders(folder, cache)
     if folder == train and len(classes) < 2:
-        raise UserError(
-            f"{folder} needs one folder for each class, two at least, and has {len(classes)}. "
-            "If they lie deeper, move them up, or name their folder as dataset.root."
-        )
+        raise UserError(f"{folder} needs one folder for each class, and has {len(classes)}.")
     if differing := classes.keys() ^ _data_folders(train, cache).keys():
         raise UserError(
             f"{min(differing)!r} is in only one of {train} and {folder}. "
@@ -110,4 +135,4 @@ def _is_ours(folder: Path, cache: Path) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
