@@ -45,7 +45,7 @@ def test_the_keys_exist_with_those_defaults_and_the_examples_compose(run, comman
             shown = pytest.approx(shown, rel=0.01)
         assert defaults[key] == shown, key
     for example in re.findall(rf"^  early-late {command} ([^-].*)", page, re.M):
-        assert Composer(shlex.split(example)).config().model
+        assert Composer(shlex.split(example.partition(" -- ")[0])).config().model
 
 
 def test_no_key_of_diagnose_is_left_out(run):

@@ -202,7 +202,8 @@ def test_it_never_silently_does_nothing(build, options, message):
 
 
 def test_the_library_loads_none_of_the_command_lines_packages():
-    code = "from early_late import *; import sys; print(*sys.modules)"
+    names = "DropoutScheduler, GradientStats, current_trial, measure_gradients"
+    code = f"from early_late import {names}; import sys; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in modules
     assert not modules & {"hydra", "omegaconf", "tensorboard", "matplotlib", "pandas", "timm"}

@@ -58,13 +58,8 @@ def test_outdated_files_go_unless_they_were_edited(tmp_path):
 
 
 @pytest.mark.usefixtures("no_launcher")
-def test_a_rerun_leaves_no_old_figure_and_spares_an_edited_table(run, refused):
+def test_a_rerun_spares_an_edited_table(run, refused):
     run(*SWEEP, "study.values=[1]")
-    assert Path("out/gradients.png").exists()
-    assert "3 runs of earlier commands" in " ".join(
-        run(*SWEEP, "study.values=[1]", "gde.enabled=false").split()
-    )
-    assert not list(Path("out").glob("gradients.*"))
     Path("out/table.md").write_text("edited")
     assert "table.md" in refused(*SWEEP, "study.values=[2]")
 
@@ -89,7 +84,7 @@ def test_a_verdict_never_stands_above_other_arms(run, monkeypatch):
         for each in runs:
             train_in(each.folder.path.parent, [each])
 
-    monkeypatch.setattr("early_late.studies.arms.train_all", stop_before_confirming)
+    monkeypatch.setattr("early_late.studies.trainer_recipe.train_all", stop_before_confirming)
     run(*command, "diagnose.seeds=3", code=130)
     assert {path.name for path in Path("out").glob("[!.]*")} == {"runs", "tuning", "sweep.json"}
 

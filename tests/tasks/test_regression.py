@@ -99,7 +99,7 @@ def test_other_metrics_of_classification(run, metric):
     assert summary("o")["trivial"]["test_accuracy"] == pytest.approx(
         100 * np.mean(labels == majority)
     )
-    assert "accuracy (%) at the final" in " ".join(run("report", "o").split())
+    assert "accuracy (%) after training" in " ".join(run("report", "o").split())
     assert f"test_{metric}" in next(Path("outputs").glob("*/results.csv")).read_text()
 
 
