@@ -23,8 +23,8 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-# Paths and column names are the user's text, not markup.
-console = _Console(markup=False, highlight=False, emoji=False)
+# Paths and column names are the user's text, not markup. A notebook would space out HTML lines.
+console = _Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -88,6 +88,11 @@ def show_tensorboard(logs: Path) -> None:
     on_path = shutil.which("tensorboard") == str(beside) or not beside.exists()
     tensorboard = "tensorboard" if on_path else short(beside)
     say_unwrapped(f"TensorBoard: {shlex.join([tensorboard, '--logdir', short(logs)])}")
+
+
+def say_progress(title: str, pending: int, total: int) -> None:
+    runs = "1 run" if pending == 1 else f"{pending} runs"
+    say(f"{title}: {runs} to train, {total - pending} already done.")
 
 
 def duration(seconds: float) -> str:

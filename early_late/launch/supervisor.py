@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 from rich.progress import Progress
 
-from early_late.base.console import console, progress_bar, say, short
+from early_late.base.console import console, progress_bar, say, say_progress, short
 from early_late.base.errors import Stopped
 from early_late.base.files import make_folder, write_text
 from early_late.launch.callbacks import report_failed_callbacks
@@ -36,7 +36,7 @@ SLURM_POLL_SECONDS = 10
 def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") -> None:
     """Runs share a parent folder. Each ends as finished, diverged or failed."""
     pending = [run for run in runs if not run.folder.is_final()]
-    say(f"{title}: {len(pending)} runs to train, {len(runs) - len(pending)} already done.")
+    say_progress(title, len(pending), len(runs))
     if not pending:
         return
     launcher.check_available()

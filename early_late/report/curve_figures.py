@@ -50,12 +50,11 @@ def draw_training(results: Results) -> Drawing | None:
         )
     drawing = _draw(results, arms, "curves", labels, reading, as_changes)
     if drawing:
-        first = drawing.figure.axes[0]
-        first.xaxis.set_major_locator(MaxNLocator(6, integer=first.get_xlim()[1] > 3))
         for axes in drawing.figure.axes:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=axes.get_xlim()[1] > 3))
             axes.set_xlabel("Epoch")
         if not as_changes:
-            figures.keep_to_percent(first, metric)
+            figures.keep_to_percent(drawing.figure.axes[0], metric)
     return drawing
 
 
@@ -137,7 +136,7 @@ def _draw(
         elif column == "whole_set_cosine":  # a band may pass what a cosine or a norm can be
             clip_axis(axes, -1, 1.02)
         elif column in GRADIENT_PANELS | GDE_PART_PANELS:
-            clip_axis(axes, 0, math.inf)
+            clip_axis(axes, 0, 1 if column.startswith(("gde", "gdv")) else math.inf)
     lines = max((axes.get_legend_handles_labels()[0] for axes in grid.flat), key=len)
     figure.legend(handles=lines, loc="outside lower center", ncols=legend_columns)
     if banded and max(seeds.values()) > 1:

@@ -41,7 +41,7 @@ def draw_layers(results: Results) -> Drawing | None:
             axes.set_xticks(*_thinned(list(means.columns), MAX_STEP_LABELS), size=7)
             axes.set(xlabel=f"Step, as measured\n{arm.name[:32]}")
             axes.grid(False)
-        figure.colorbar(image, ax=panels, label=label)
+        figure.colorbar(image, ax=panels, label=label, format="{x:g}")
     reading = (
         "Each row is a layer, from the input at the top. Above, each layer's own GDE: darker is "
         "lower. Below, its share of the whole-set gradient's squared norm. The model's GDE "

@@ -160,7 +160,10 @@ class Results:
     def title(self) -> str:
         models = ", ".join(sorted({arm.settings["model"] for arm in self.arms}))
         datasets = ", ".join(sorted({arm.settings.get("dataset.name", "") for arm in self.arms}))
-        return f"{models} on {datasets}" if datasets else models or "your own training loop"
+        if datasets:
+            return f"{models} on {datasets}"
+        command = models if len(models) <= 35 else f"{models[:33].rsplit(maxsplit=1)[0]} …"
+        return command or "your own training loop"
 
 
 def in_a_sentence(name: str) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 from early_late.report.arm_names import spell
 from early_late.report.results import ArmResults, Results
 from early_late.store.folder import metric_columns
+from early_late.studies.sentences import digits_for
 from early_late.studies.statistics import Difference
 
 LATEX = {
@@ -92,8 +93,9 @@ def arm_numbers(results: Results) -> pd.DataFrame:
 
 def arm_table(results: Results) -> Table:
     arms, metric, column = results.arms, results.metric, results.column
-    digits, change = metric.digits, f"Δ from {results.baseline_name}"
-    gains = list(results.changes(column).values())
+    gains, change = list(results.changes(column).values()), f"Δ from {results.baseline_name}"
+    narrowest = min((g for g in gains if g.margin > 0), key=lambda g: g.margin, default=gains[0])
+    digits = digits_for(narrowest, metric)
     loss_changes = [arm.minus(arm.baseline, "train_loss") for arm in arms]
     against = [arm.baseline.name if arm.baseline else "" for arm in arms]
     columns = {

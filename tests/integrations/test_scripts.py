@@ -80,7 +80,7 @@ def test_a_crash_costs_no_other_trial_and_words_arrive_unchanged(run):
     assert "the log of seed 1" in printed and "AssertionError: out of luck" in printed
     Path("mended").touch()
     printed = run("sweep", *SMALL, *command, *words)
-    assert "as a check: 1 runs" in printed and "1 runs to train, 3 already done" in printed
+    assert "as a check: 1 run " in printed and "1 run to train, 3 already done" in printed
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from early_late.base.console import duration, say, short
+from early_late.base.console import duration, say, say_progress, short
 from early_late.base.errors import UserError, as_user_error
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of
@@ -119,7 +119,7 @@ class LoopRecipe(Recipe):
 
     def train(self, runs: list[TrialSpec], title: str) -> None:
         pending = [run for run in runs if not run.folder.is_final()]
-        say(f"{title}: {len(pending)} runs to train, {len(runs) - len(pending)} already done.")
+        say_progress(title, len(pending), len(runs))
         for run in pending:
             run.claim()
         if pending:
