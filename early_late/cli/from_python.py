@@ -38,13 +38,13 @@ def sweep(*arguments: str | TrainingFunction, higher_is_better: bool | None = No
     function, overrides = arguments[:1], [word for word in arguments if isinstance(word, str)]
     with _raising():
         flags = _flags(overrides)
+        composer = composer_for("sweep", flags)
         if function and callable(function[0]):
             if higher_is_better is None:
                 raise UserError("Pass higher_is_better: True for an accuracy, False for a loss.")
-            composer = composer_for("sweep", flags)
             folder = train_study(FunctionRecipe(composer, "sweep", function[0], higher_is_better))
         else:
-            folder = train_study(recipe_for("sweep", flags))
+            folder = train_study(recipe_for("sweep", composer, flags))
         assert folder is not None
         results = collect([folder])
         study = write_report(results, folder)

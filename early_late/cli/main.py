@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -20,10 +21,13 @@ from early_late.base.errors import Stopped, UserError
 from early_late.cli.help import PAGES, help_for
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, quote_text
+from early_late.launch import pool
 from early_late.store.migrations.records import upgrade_config
 
 if TYPE_CHECKING:
     from early_late.studies.recipe import Recipe
+
+WORKER_MODULES = ("early_late.launch.runner", "torch._dynamo")  # torch's optimizers need the last
 
 
 def main() -> NoReturn:
@@ -90,13 +94,15 @@ def _dispatch(arguments: list[str]) -> int:
         return _on_folders(command, flags.overrides, flags)
     if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
         return _ask_hydra(_composer(flags.overrides, flags), flags)
-    if command != "train":
-        recipe = recipe_for(command, flags)
-        return _load(command)(recipe)
     composer = composer_for(command, flags)
-    if flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN:
-        return _load("multirun")(composer)
-    return _load(command)(composer)
+    if command == "train" and not (flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN):
+        return _load(command)(composer)
+    if "torch" not in sys.modules:  # the workers can load it while we do
+        pool.start(*([] if flags.script else WORKER_MODULES))
+    with closing(pool):
+        if command == "train":
+            return _load("multirun")(composer)
+        return _load(command)(recipe_for(command, composer, flags))
 
 
 def composer_for(command: str, flags: argparse.Namespace) -> Composer:
@@ -109,9 +115,8 @@ def composer_for(command: str, flags: argparse.Namespace) -> Composer:
     return composer
 
 
-def recipe_for(command: str, flags: argparse.Namespace) -> "Recipe":
+def recipe_for(command: str, composer: Composer, flags: argparse.Namespace) -> "Recipe":
     """For sweep and diagnose: the user's script, or else our trainer."""
-    composer = composer_for(command, flags)
     if flags.script:
         from early_late.integrations.own_loop.recipe import ScriptRecipe
 

@@ -1,6 +1,7 @@
 """The Hydra launcher that the user chose, with defaults that suit our jobs."""
 
 import shutil
+import sys
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -24,6 +25,12 @@ class Launcher:
     node: dict[str, Any]  # the config under hydra.launcher
     workers: int  # jobs at once on this machine
     callbacks: Callbacks | None = None
+    gpus: int = 0  # of this machine, that the jobs use
+
+    @property
+    def forks(self) -> bool:
+        """A forked process cannot use a GPU, nor some of macOS's libraries."""
+        return self.kind == "Joblib" and sys.platform == "linux" and not self.gpus
 
     @property
     def gpu_on_cluster(self) -> bool | None:
@@ -65,9 +72,10 @@ def choose_launcher(raw: DictConfig) -> Launcher:
         node["submitit_folder"] = "${hydra.sweep.dir}/.submitit/%j"  # where we look for job ids
         return Launcher(kind, node, 1, callbacks_of(raw))
 
-    on_gpu = pick_device(raw.device).type != "cpu"
-    gpus = torch.cuda.device_count() if raw.device in ("auto", "cuda") else 0
-    workers = max(gpus, 1) if on_gpu else max(1, joblib.cpu_count() // (raw.threads or 1))
+    gpus = 0
+    if pick_device(raw.device).type != "cpu":
+        gpus = torch.cuda.device_count() if raw.device in ("auto", "cuda") else 1
+    workers = gpus or max(1, joblib.cpu_count() // (raw.threads or 1))
     if kind == "Joblib":
         if node["n_jobs"] == 0 or node["n_jobs"] > MAX_WORKERS:
             raise UserError(f"hydra.launcher.n_jobs must be 1 to {MAX_WORKERS:,}, or -1 for all.")
@@ -76,8 +84,8 @@ def choose_launcher(raw: DictConfig) -> Launcher:
     elif kind == "Local":
         if node["timeout_min"] == PLUGIN_TIMEOUT_MINUTES:  # nothing is queueing behind a local job
             node["timeout_min"] = 365 * 24 * 60
-        if on_gpu and node["gpus_per_node"]:
+        if gpus and node["gpus_per_node"]:
             workers = min(workers, node["gpus_per_node"])
     else:
         workers = 1
-    return Launcher(kind, node, workers, callbacks_of(raw))
+    return Launcher(kind, node, workers, callbacks_of(raw), gpus)

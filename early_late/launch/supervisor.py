@@ -5,7 +5,6 @@ import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,13 +19,14 @@ from rich.progress import Progress
 from early_late.base.console import console, progress_bar, say, say_progress, short
 from early_late.base.errors import Stopped
 from early_late.base.files import make_folder, write_text
+from early_late.launch import pool
 from early_late.launch.callbacks import report_failed_callbacks
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim
 from early_late.launch.runner import train_job
 from early_late.launch.speed import group_runs
 from early_late.launch.stopping import StopRequest
-from early_late.launch.worker import FULL_PROGRESS, Job
+from early_late.launch.worker import FULL_PROGRESS, LOG, Job
 from early_late.training.spec import RunSpec
 
 SAVE_SECONDS = 60  # how long workers get to save after a signal
@@ -80,7 +80,7 @@ class _Supervisor:
 
     def __post_init__(self) -> None:
         self.on_slurm = self.launcher.kind == "Slurm"
-        self.log = self.folder / "launcher.log"
+        self.log = self.folder / LOG
         self.done, self.total = 0, sum(len(job.runs) for job in self.jobs)
         self.task = self.bar.add_task(self.title, total=self.total)
 
@@ -100,18 +100,13 @@ class _Supervisor:
         return answer.read_text() if answer.exists() else killed
 
     def _launch(self, batch: list[Job]) -> None:
-        command = self._command(batch)
-        with (
-            self.log.open("ab") as log,
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-            ) as process,
-        ):
-            try:
-                # Every command ends in a report, and a core is idle while the launcher starts.
-                import_module("early_late.report.write")
-                self._wait(batch, process)
-            finally:
+        self._write_config(batch)
+        process = pool.submit(self.folder, self.launcher.forks)
+        try:
+            import_module("early_late.report.write")  # every command ends in a report
+            self._wait(batch, process)
+        finally:
+            if not self.launcher.forks or len(self._by_state(batch)[2]) < len(batch):
                 self._end_processes(process)
         if self.stop:
             if not self.on_slurm:
@@ -120,7 +115,7 @@ class _Supervisor:
                 subprocess.run(["scancel", *ids], capture_output=True)
             raise Stopped(self.stop.signal_number)
 
-    def _command(self, batch: list[Job]) -> list[str]:
+    def _write_config(self, batch: list[Job]) -> None:
         """An ordinary Hydra multirun of worker.py, over the jobs' numbers."""
         # submitit's local executor starts all that it is given at once.
         at_once = self.launcher.workers if self.launcher.kind == "Local" else None
@@ -141,9 +136,6 @@ class _Supervisor:
         make_folder(self.folder / "hydra/launcher")
         write_text(self.folder / "hydra/launcher/chosen.yaml", yaml.safe_dump(self.launcher.node))
         write_text(self.folder / "launch.yaml", yaml.safe_dump(config))
-        program = [sys.executable, "-P", "-c", "from early_late.launch.worker import main; main()"]
-        flags = ["--multirun", "--config-path", str(self.folder), "--config-name", "launch"]
-        return [*program, *flags, "hydra/launcher=chosen"]
 
     def _wait(self, batch: list[Job], process: subprocess.Popen) -> None:
         """Until the jobs have ended, or nothing is left that could end them."""
@@ -163,7 +155,7 @@ class _Supervisor:
                     ask_at = time.monotonic() + SLURM_POLL_SECONDS
                 elif has_exited:
                     break
-            time.sleep(0.1 + len(self.jobs) / 2000)
+            time.sleep(0.05 + len(self.jobs) / 2000)
             self._show_progress()
 
     def _by_state(self, jobs: list[Job]) -> tuple[list[Job], list[Job], list[Job]]:
@@ -197,6 +189,7 @@ class _Supervisor:
                 time.sleep(0.1)
             time.sleep(0.2)  # joblib's tracker removes its semaphores once the workers are gone
             os.killpg(process.pid, signal.SIGKILL)
+        pool.close()
 
     def _slurm_ids(self) -> list[str]:
         submitted = self.folder.glob(".submitit/*/*_submitted.pkl")

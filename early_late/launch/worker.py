@@ -1,4 +1,4 @@
-"""The Hydra program that the supervisor starts. Its launcher calls `run_job` for each job number.
+"""The Hydra program that pool.py starts. Its launcher calls `run_job` for each job number.
 
 It leads its own process group. So a terminal's Ctrl-C reaches only the supervisor, one signal
 reaches every worker, and a pool that breaks cannot take the command down.
@@ -9,25 +9,31 @@ NUMBER.started, which grows to FULL_PROGRESS bytes, and NUMBER.ended, which hold
 
 import gc
 import itertools
+import json
 import os
 import pkgutil
 import signal
+import sys
 import threading
 import traceback
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import hydra
 from filelock import FileLock, Timeout
+from joblib.externals.loky.backend.context import set_start_method
 from omegaconf import DictConfig
 
 from early_late.base.errors import Stopped, first_line
 from early_late.base.files import write_text
 from early_late.launch.stopping import StopRequest
 
-FULL_PROGRESS = 50
+FULL_PROGRESS = 1000
+LOG = "launcher.log"
 
 
 class Job(NamedTuple):
@@ -37,20 +43,35 @@ class Job(NamedTuple):
     callbacks: Any  # the user's, for Hydra
 
 
-def main() -> None:
-    threading.Thread(target=_stop_with_supervisor, daemon=True).start()
-    hydra.main(version_base="1.3")(run_job)()
+def main(modules: list[str]) -> None:
+    """Import the modules, and run each multirun that pool.submit asks for."""
+    requests: SimpleQueue[dict] = SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    gc.set_threshold(100_000)  # as in cli.main
+    for name in modules:
+        if requests.empty():
+            import_module(name)
+    while True:
+        request = requests.get()
+        _log_to(request["folder"])
+        set_start_method("fork" if request["fork"] else "loky", force=True)
+        sys.argv[1:] = ["--multirun", "--config-path", request["folder"], "hydra/launcher=chosen"]
+        hydra.main(config_name="launch", version_base="1.3")(run_job)()
+        if not request["fork"]:
+            return
 
 
 def run_job(config: DictConfig) -> None:
     """A failure goes into the job's answer. If it were raised, the launcher would give up."""
     job = Path(config.folder, f"{config.job}.job")
     job.with_suffix(".started").touch()
-    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # it overwrites the user's choice of GPUs
+    if "SUBMITIT_EXECUTOR" not in os.environ:  # which keeps a log for each job
+        _log_to(config.folder)
+    elif os.environ["SUBMITIT_EXECUTOR"] == "local":  # it overwrites the user's choice of GPUs
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         if config.visible_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = config.visible_gpus
-    gc.set_threshold(100_000)  # as in cli.main
+    gc.set_threshold(100_000)
     work, shown, error = pkgutil.resolve_name(config.work), 0, ""
 
     def show_share(share: float) -> None:
@@ -85,6 +106,15 @@ def claim_slot(folder: Path) -> tuple[int, FileLock]:
     return slot, lock
 
 
-def _stop_with_supervisor() -> None:
-    os.read(0, 1)  # the supervisor holds this pipe open for as long as it lives
-    os.killpg(0, signal.SIGTERM)
+def _listen(requests: SimpleQueue) -> None:
+    # Unbuffered, since a forked worker would inherit a buffer's lock.
+    with open(0, "rb", buffering=0) as pipe:
+        for line in pipe:
+            requests.put(json.loads(line))
+    os.killpg(0, signal.SIGTERM)  # the command has ended, or died
+
+
+def _log_to(folder: str) -> None:
+    with Path(folder, LOG).open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)

@@ -1,7 +1,7 @@
 """A study's folder: sweep.json, its runs under runs/, and those that only choose under tuning/."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from early_late.base.errors import UserError
 from early_late.base.files import make_folder, output_path
 from early_late.config.schema import flatten
+from early_late.launch import pool
 from early_late.store.identity import (
     EarlierFolders,
     Identity,
@@ -52,7 +53,7 @@ class StudyFolder:
     def opened(self, first: Run) -> Iterator[None]:
         """Make the folder and hold it. `first` is the run that the study begins with."""
         make_folder(self.path)
-        with self.recipe.working_in(self.path, first):
+        with closing(pool), self.recipe.working_in(self.path, first):
             self._check()  # again, now that no other command can write here
             if not (self.path / "sweep.json").exists():
                 self.record([], [])
