@@ -95,7 +95,7 @@ def arm_table(results: Results) -> Table:
     arms, metric, column = results.arms, results.metric, results.column
     gains, change = list(results.changes(column).values()), f"Δ from {results.baseline_name}"
     narrowest = min((g for g in gains if g.margin > 0), key=lambda g: g.margin, default=gains[0])
-    digits = digits_for(narrowest, metric)
+    digits = metric.digits if metric.digits.endswith("f") else digits_for(narrowest, metric)
     loss_changes = [arm.minus(arm.baseline, "train_loss") for arm in arms]
     against = [arm.baseline.name if arm.baseline else "" for arm in arms]
     columns = {

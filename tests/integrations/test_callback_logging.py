@@ -1,6 +1,7 @@
 """What the callbacks log and measure, in the real trainers and with real loggers."""
 
 import datetime
+import multiprocessing
 import os
 import random
 import sys
@@ -84,6 +85,10 @@ class Busy(Classifier):
         self.log_dict({"loss": loss, "accuracy": self.accuracy}, on_epoch=True, sync_dist=True)
         self.logger.log_metrics({"direct": loss.item()}, step=self.global_step)
         return {"loss": loss}
+
+
+# Python 3.14's default would pickle the dataset for a worker, which fails on a torch.Generator.
+multiprocessing.set_start_method("fork", force=True)
 
 
 class Noisy(Dataset):

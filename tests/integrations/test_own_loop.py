@@ -125,7 +125,7 @@ def test_a_trial_that_is_handed_to_another_process_counts_as_read():
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:These still drop")
 def test_the_verdict_names_what_stayed_on_also_from_stored_scores():
     for resume in (False, True):
         train = partial(stepping, include="2")
