@@ -12,4 +12,4 @@ cd "$root"
 # The tests would all skip, and look as if they had passed.
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
 "$python" -m pytest tests/test_gpu.py --numprocesses 4 -rs --quiet
-"$python" scripts/benchmark.py --parts sweep probe --work cnn vit_micro
+"$python" scripts/benchmark.py --parts sweep probe --work mlp cnn vit_micro

@@ -29,7 +29,7 @@ torch.set_num_threads(1)  # the tests already run side by side
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_data._loaded.clear()
+    run_data.forget_data()
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +86,7 @@ def unpack_release(empty_folder, monkeypatch):
 def no_launcher(monkeypatch):
     """Trains a study's runs in this process, which saves the seconds that workers take to start."""
 
-    def train_all(runs, launcher, title):
+    def train_all(runs, launcher, title="Training"):
         pending = [run for run in runs if not run.folder.is_final()]
         print(f"{title}: {len(pending)} runs to train")
         for stack in group_runs(pending, workers=1) if pending else []:
@@ -95,3 +95,4 @@ def no_launcher(monkeypatch):
             train_runs(stack, CPU, StopRequest(), lambda trainer: None)
 
     monkeypatch.setattr("early_late.studies.trainer_recipe.train_all", train_all)
+    monkeypatch.setattr("early_late.cli.multirun.train_all", train_all)

@@ -57,12 +57,16 @@ def test_masks_come_from_the_seed_so_a_resume_is_exact(model):
     assert_same_run(whole, *train_in("resumed", [run], ranks=LAST_GPU))
 
 
-@pytest.mark.parametrize("model", ["mlp", "cnn"])
-def test_a_step_never_waits_for_the_device(model):
-    trainer = trainer_of(prepared(f"model={model}", "device=cuda"), ranks=LAST_GPU)
+@pytest.mark.parametrize(
+    "options",
+    ["model=mlp", "model=cnn ema_decay=0.9 augment.crop=true augment.flip=true augment.erase=0.5"],
+)
+def test_a_step_never_waits_for_the_device(options):
+    torch.cuda.set_device(LAST_GPU.device)  # the check acts on the current one
+    trainer = trainer_of(prepared(*options.split(), "device=cuda"), ranks=LAST_GPU)
     batches = trainer.loader.training_batches(0)
     with accelerated([trainer]) as (stepping, _):
-        assert isinstance(stepping, MLPStack) == (model == "mlp")
+        assert isinstance(stepping, MLPStack) == (options == "model=mlp")
         stepping.train_step(next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -84,7 +88,7 @@ def test_the_probe_needs_little_more_memory_than_a_step():
         work(*arguments)
         return torch.cuda.max_memory_allocated(LAST_GPU.device)
 
-    with process_settings(LAST_GPU.device, None):
+    with process_settings(LAST_GPU.device, run.config.precision, None):
         step = peak_of(trainer.train_step, first_batch(trainer.loader))
         trainer.optimizer.zero_grad()
         probe = peak_of(trainer.probe.measure, 0)

@@ -6,7 +6,7 @@ So arms of one seed stay paired, the probe disturbs nothing, and a resume needs 
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -58,9 +58,16 @@ def python_and_numpy_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def torch_generators_kept(device: torch.device | None) -> AbstractContextManager:
+    """Afterwards, put back the CPU's generator and the device's."""
+    if device is None or device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators, and afterwards put torch's back for the masks."""
-    with torch.random.fork_rng(devices=[]):
-        seed_all(seed)
+    with torch_generators_kept(device):
+        seed_all(seed, device)
         yield

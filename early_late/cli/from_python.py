@@ -13,7 +13,7 @@ from early_late.cli.main import composer_for, parse, recipe_for
 from early_late.cli.sweep import train_study
 from early_late.cli.train import train_one
 from early_late.config.overrides import make_override
-from early_late.data import run_data
+from early_late.data.run_data import forget_data
 from early_late.finished.trained_run import TrainedRun, open_trained
 from early_late.integrations.own_loop.recipe import FunctionRecipe
 from early_late.integrations.own_loop.trial import Trial
@@ -106,7 +106,7 @@ def _flags(overrides: Sequence[str]) -> Any:
 
 @contextmanager
 def _raising() -> Iterator[None]:
-    run_data._loaded.clear()  # a file may have changed since the last call
+    forget_data()
     try:
         yield
     except UserError as error:

@@ -18,6 +18,7 @@ from early_late.launch.launcher import choose_launcher
 from early_late.launch.placing import place, refuse_unnamed_reuse
 from early_late.launch.supervisor import train_all
 from early_late.store.identity import folder_name
+from early_late.training.precision import describe_device, keep_precision
 from early_late.training.prepare import prepare
 from early_late.training.prepare_parts import ScheduleOptions
 
@@ -47,8 +48,10 @@ def multirun(composer: Composer) -> int:
         refuse_unnamed_reuse(runs[0], parent)
     if (parent / "sweep.json").exists() or (parent / "identity.json").exists():
         raise UserError(f"{parent} holds a sweep or a single run. Choose another output_dir.")
+    keep_precision(runs, parent.glob("*-seed*-*"))
     runs = place(runs, parent)
-    show_notes([*runs[0].notes, *runs[-1].notes])
+    devices = [describe_device(run.config, launcher.gpu_on_cluster) for run in (runs[0], runs[-1])]
+    show_notes([*runs[0].notes, *runs[-1].notes, *devices])
     if raw.dry_run:
         show_dry_run([runs], launcher)
         return 0

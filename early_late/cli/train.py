@@ -7,6 +7,8 @@ from early_late.base.console import console, progress_bar, say, show_location, s
 from early_late.base.errors import Stopped, UserError, first_line
 from early_late.base.files import output_path
 from early_late.config.compose import Composer, output_dir_of
+from early_late.config.schema import Config
+from early_late.data.images.folder import opened_folders
 from early_late.launch.callbacks import around_command, callbacks_of, run_as_job
 from early_late.launch.estimate import show_dry_run
 from early_late.launch.launcher import Launcher
@@ -15,6 +17,7 @@ from early_late.launch.runner import train_runs
 from early_late.launch.stopping import StopRequest
 from early_late.store.folder import RunFolder
 from early_late.training.devices import Ranks, join_ranks
+from early_late.training.precision import describe_device, keep_precision
 from early_late.training.prepare import prepare
 from early_late.training.probe import describe_probe
 from early_late.training.screen import epoch_line, show_metrics
@@ -35,13 +38,15 @@ def train_one(composer: Composer) -> RunSpec:
         is_first = ranks.rank == 0  # it alone prints and writes
         console.quiet = not is_first
         config.output_dir = output_dir_of(composer.raw, "run")
-        run = prepare(config)
+        run = _prepare_first_rank_first(config, ranks)
         run.overrides = composer.overrides
         _check_shares(run, ranks)
         callbacks = callbacks_of(composer.raw) if is_first else None
         if config.output_dir:
             run.folder = RunFolder(output_path(config.output_dir))
+            keep_precision([run], [run.folder.path])
         else:
+            keep_precision([run], output_path(None).glob(f"*-seed{config.seed}-*"))
             place([run], output_path(None))
             if is_first:
                 refuse_unnamed_reuse(run, run.folder.path)
@@ -49,7 +54,7 @@ def train_one(composer: Composer) -> RunSpec:
             run.folder.check_free_for(run.identity, run.ignores_code_changes)
             if not config.dry_run:
                 claim(run)
-        show_notes([*run.notes, *describe_probe(run)])
+        show_notes([*run.notes, *describe_probe(run), describe_device(run.config)])
         if config.dry_run:
             show_dry_run([[run]], Launcher("Basic", {}, 1))
             return run
@@ -59,6 +64,13 @@ def train_one(composer: Composer) -> RunSpec:
             else:
                 run_as_job(callbacks, run, partial(_train_here, run, ranks))
     return run
+
+
+def _prepare_first_rank_first(config: Config, ranks: Ranks) -> RunSpec:
+    """So that a large folder of images is opened only once."""
+    run = prepare(config) if ranks.rank == 0 else None
+    opened_folders.update(ranks.from_first(opened_folders))
+    return run or prepare(config)
 
 
 def _show_result(run: RunSpec) -> int:

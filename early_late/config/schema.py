@@ -87,7 +87,11 @@ class DatasetConfig(Part):
     crop_fraction: float | None = argument(1.0, "The share of the shorter side kept.", UP_TO_ONE)
     stream: bool | None = reading(None, "Stream images instead of caching. Null: above 1 GiB.")
     paper_augmentation: bool | None = reading(False, "Stream, and augment as the paper does.")
-    workers: int | None = reading(None, "Decoding processes. Null: one a thread.", between(0, 1000))
+    workers: int | None = reading(
+        None,
+        "Loading processes. Null: one a thread, up to 16; for a Dataset on a CPU, none.",
+        between(0, 1000),
+    )
 
     # Tables. Arrays and text have a path too.
     path: str | None = reading(None, "The table, arrays or text.", text="path")
@@ -253,8 +257,8 @@ class Config:
     device: str = setting("auto", "Or `cpu`, `cuda`, `cuda:N`, `mps`.", in_identity=False)
     precision: str = setting(
         "auto",
-        "Or `fp32`, `bf16`. `auto` is bf16 on GPUs that have it, except for MLPs.",
-        one_of("auto", "fp32", "bf16"),
+        "Or `fp32`, `tf32`, `bf16`. `auto` is bf16 on GPUs that have it, except for MLPs.",
+        one_of("auto", "fp32", "tf32", "bf16"),
     )
     compile: bool = setting(False, "Use `torch.compile`.")
     threads: int | None = setting(

@@ -1,4 +1,4 @@
-"""Augmentation of whole batches. It draws on the CPU's generator, whatever the device."""
+"""Augmentation of whole batches. All but erasing's noise is drawn on the CPU."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from early_late.base.tensors import send
 from early_late.config.schema import AugmentConfig
 
 RANDAUGMENT_GROUP = 32  # images that share one draw of operations
@@ -18,7 +19,7 @@ def distort(images: Tensor, config: AugmentConfig, mean: Tensor) -> Tensor:
         images = _shift(images)
     if config.flip:
         flipped = torch.rand(len(images), 1, 1, 1) < 0.5
-        images = torch.where(flipped.to(images.device), images.flip(3), images)
+        images = torch.where(send(flipped, images.device), images.flip(3), images)
     if not config.randaugment:
         return images
     from torchvision.transforms import v2  # slow to import
@@ -26,7 +27,7 @@ def distort(images: Tensor, config: AugmentConfig, mean: Tensor) -> Tensor:
     if config.paper_randaugment:
         papers = papers_randaugment(config.randaugment, mean, images.shape[1])
         each = v2.Compose([v2.ToPILImage(), papers, v2.PILToTensor()])
-        return torch.stack([each(image) for image in images.cpu()]).to(images.device)
+        return torch.stack([each(image) for image in images])
     transform = v2.RandAugment(magnitude=config.randaugment, num_magnitude_bins=31)
     return torch.cat([transform(group) for group in images.split(RANDAUGMENT_GROUP)])
 
@@ -54,7 +55,8 @@ def erase(images: Tensor, probability: float) -> Tensor:
         spans.append((torch.arange(side) >= start) & (torch.arange(side) < start + length))
     chosen = torch.rand(count, 1, 1, 1) < probability
     box = chosen & spans[0][:, None, :, None] & spans[1][:, None, None, :]
-    return torch.where(box.to(images.device), torch.randn(images.shape).to(images.device), images)
+    noise = torch.randn(images.shape, device=images.device)
+    return torch.where(send(box, images.device), noise, images)
 
 
 def mix(
@@ -77,7 +79,7 @@ def _shift(images: Tensor) -> Tensor:
     margin = max(1, min(height, width) // 8)
     padded = functional.pad(images, [margin] * 4)
     top, left = torch.randint(2 * margin + 1, (2, count, 1, 1, 1))
-    rows = (top + torch.arange(height)[:, None]).to(images.device)
-    columns = (left + torch.arange(width)).to(images.device)
+    rows = send(top + torch.arange(height)[:, None], images.device)
+    columns = send(left + torch.arange(width), images.device)
     strips = padded.gather(2, rows.expand(-1, channels, -1, padded.shape[3]))
     return strips.gather(3, columns.expand(-1, channels, height, -1))

@@ -21,6 +21,7 @@ from early_late.config.parts import bind_part, find_target, parameters_of
 from early_late.config.schema import AugmentConfig, Config, DatasetConfig
 from early_late.data.datasets import KEYS_READ
 from early_late.data.holding_out import LEAKING, cut_up, hold_out, leaks, split_up, without
+from early_late.data.images.folder import opened_folders
 from early_late.data.leaks import in_blocks, overlap_of, vetted
 from early_late.data.splits import Inputs, Request, Source, Split, moments
 from early_late.data.user_dataset import source_of
@@ -123,6 +124,12 @@ class Data:
 
 # Runs in one process mostly share their data: a study's test and validation versions at most.
 _loaded: dict[tuple[str, EarlierSplit | None, str], Data] = {}
+
+
+def forget_data() -> None:
+    """Between commands in one process, since a file may have changed."""
+    _loaded.clear()
+    opened_folders.clear()
 
 
 def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from early_late.base.randomness import seeded
+from early_late.base.tensors import send
 from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data import augment as augmentations
 
@@ -146,7 +147,7 @@ class TensorSplit(Split):
             if seed is None:
                 yield standardise(x), y
                 continue
-            with seeded(seed):
+            with seeded(seed, device):
                 x = standardise(augmentations.distort(x, augment, mean))
                 x = augmentations.erase(x, augment.erase)
                 batch = augmentations.mix(x, y, augment, len(self.classes))
@@ -194,13 +195,6 @@ def as_points(examples: np.ndarray) -> np.ndarray:
 @cache
 def _places(count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:MAX_COORDINATES])
-
-
-def send(value: Any, device: torch.device) -> Any:
-    """Copy to the device; non-blocking on CUDA only, since MPS may read memory that was reused."""
-    if isinstance(value, dict):
-        return {key: send(tensor, device) for key, tensor in value.items()}
-    return value.to(device, non_blocking=device.type == "cuda")
 
 
 def moments(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

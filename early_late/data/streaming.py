@@ -10,16 +10,22 @@ from torch.utils.data import DataLoader, Dataset
 
 from early_late.base.allocator import return_freed_memory
 from early_late.base.errors import UserError
-from early_late.data.splits import Batches, Inputs, Request, send
+from early_late.base.tensors import send
+from early_late.data.splits import Batches, Inputs, Request
 
 MakeBatch = Callable[[Request], tuple[Inputs, Tensor]]
+MAX_WORKERS = 16  # by default. Each holds two batches, and more rarely keep a GPU busier.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 def streamed(
-    make_batch: MakeBatch, requests: Iterable[Request], workers: int, device: torch.device
+    make_batch: MakeBatch, requests: Iterable[Request], workers: int | None, device: torch.device
 ) -> Batches:
     """Make each batch whole from its request, so that the number of workers changes nothing."""
+    if workers is None:
+        workers = min(torch.get_num_threads(), MAX_WORKERS)
+        if workers == 1 and device.type == "cpu":  # it would only take turns with training
+            workers = 0
     loader = DataLoader(
         _ByRequest(make_batch),
         batch_size=None,

@@ -13,10 +13,11 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from early_late.base.errors import UserError
+from early_late.base.tensors import send
 from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data.datasets import LABELLED_TEXT, holds_our_results, path_of
 from early_late.data.holding_out import source_from
-from early_late.data.splits import Batches, Request, Source, Split, send
+from early_late.data.splits import Batches, Request, Source, Split
 
 MAP_FROM_BYTES = 16 << 20  # a larger file is memory-mapped, and the smaller ones share one array
 MAX_WINDOWS = 200_000_000

@@ -16,11 +16,12 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import seeded
+from early_late.base.tensors import send
 from early_late.config.parts import parameters_of
 from early_late.config.schema import AugmentConfig, DatasetConfig
 from early_late.data import user_items
 from early_late.data.holding_out import copies_among, cut_up, keys_of, mark_copies, source_from
-from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_points, send
+from early_late.data.splits import Batches, Inputs, Request, Source, Split, as_points
 from early_late.data.streaming import streamed
 from early_late.data.targets import MAX_CLASSES, as_numbers, one_label_each, suitable_task
 
@@ -77,7 +78,7 @@ class DatasetSplit(Split):
     reading: Reading
     reader: user_items.Reader
     task: str
-    workers: int
+    workers: int | None
     _kept: dict[torch.device, tuple[Inputs, Tensor]] = field(default_factory=dict, init=False)
 
     def points(self) -> np.ndarray | None:
@@ -104,7 +105,8 @@ class DatasetSplit(Split):
         self, requests: Iterable[Request], augment: AugmentConfig, device: torch.device
     ) -> Batches:
         if self.reading.inputs is None or self.workers:
-            yield from streamed(self._batch, requests, self.workers, device)
+            workers = (self.workers or 0) if device.type == "cpu" else self.workers
+            yield from streamed(self._batch, requests, workers, device)
             return
         if device not in self._kept:
             targets = self.standardised(self._stacked(self.reading.targets))
@@ -146,7 +148,7 @@ def source_of(given: Any, config: DatasetConfig, task: str) -> Source:
             reading=readings[name],
             reader=reader,
             task=task,
-            workers=config.workers or 0,
+            workers=config.workers,
             shape=max(reading.shape for reading in readings.values()),
             draws_random=readings[name].draws_random,
             is_sampled=readings[name].stride > 1,

@@ -139,7 +139,7 @@ class _Trial:
         return Tuning(chosen, threads, parts * self.run.micro_batch_size)
 
     def _promising_kernels(self, sizes: list[int]) -> list[str]:
-        if self.run.config.compile or self.run.config.precision != "fp32":
+        if self.run.config.compile or self.run.config.precision == "bf16":
             return []
         names = [OUR_FUNCTIONS]
         if kernels.has_idle_avx512() and fmean(sizes) >= MIN_MEAN_VALUES_FOR_ONEDNN:

@@ -19,7 +19,7 @@ from early_late.dropout.sites import find_sites
 from early_late.fast.flat_optimizer import IdleOptimizer
 from early_late.fast.kernel_choice import is_close, outcome_of, tuned
 from early_late.fast.kernels import has_idle_avx512
-from early_late.fast.mlp_stack import MLPStack, evaluation_sizes
+from early_late.fast.mlp_stack import MLPStack, evaluation_sizes, is_cpu
 from early_late.models.small import MLP
 from early_late.store.hashes import code_hash
 from early_late.store.identity import digest
@@ -39,7 +39,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "6d0626bb05"
+CHECKED_AGAINST = "5b8b32df3a"
 
 
 def may_stack(run: RunSpec) -> bool:
@@ -71,7 +71,7 @@ def stack_size(loader: Loader, count: int) -> int:
     library = _passing_library(loader)
     if library is None:
         return 1
-    if count == 1 or loader.ranks.device.type != "cpu":
+    if count == 1 or not is_cpu(loader):
         return count
     return count if outcome_of(_members_round_alike, loader, library, count) else 1
 
@@ -110,7 +110,7 @@ def _passing_library(loader: Loader) -> str | None:
 def _try_libraries(loader: Loader) -> str | None:
     with closing(loader.training_batches(0)) as loaded:
         batches = [next(iter(batch)) for batch in islice(loaded, TRIAL_BATCHES)]
-    onednn_pays = loader.ranks.device.type == "cpu" and has_idle_avx512()
+    onednn_pays = is_cpu(loader) and has_idle_avx512()
     for library in ("onednn", "default") if onednn_pays else ("default",):
         if any(_step_matches(loader, library, cast(Tensor, x), y) for x, y in batches):
             return library

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from early_late.base.errors import UserError
-from early_late.data.splits import send
+from early_late.base.tensors import send
 from early_late.models.build import call
 from early_late.models.setup import called_layers
 from early_late.tasks.task import tensor_of

@@ -88,7 +88,10 @@ def evaluate_alone(
 ) -> Evaluation:
     """Evaluate with training's kernels and batches, since a model may draw random numbers."""
     config, device = loader.run.config, loader.ranks.device
-    with process_settings(device, config.threads), speed_ups.tuned(model.to(device), loader):
+    with (
+        process_settings(device, config.precision, config.threads),
+        speed_ups.tuned(model.to(device), loader),
+    ):
         return evaluate(
             for_prediction(model, config.precision, loader.data, device), loader, splits
         )

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from early_late.base.errors import UserError
+from early_late.base.tensors import send
 from early_late.config.overrides import quote_text
 from early_late.data.prediction_inputs import prepare_inputs
-from early_late.data.splits import send
 from early_late.dropout.sites import find_sites, mark_included_rates
 from early_late.finished.reopen import RESTORE_ADVICE, finished_run, load_trained_weights, reopen
 from early_late.models.build import build_model, call

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from early_late.base.randomness import python_and_numpy_kept
+from early_late.base.randomness import python_and_numpy_kept, torch_generators_kept
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the tables of parameters, buffers and hooks
 CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)  # a subclass may be frozen
@@ -29,14 +29,12 @@ def undisturbed(model: nn.Module, *others: Any) -> Iterator[None]:
     # named_buffers() would leave out those that are None.
     buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
     values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    device = next(model.parameters()).device
-    devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
     try:
         if not model.training:  # otherwise keep layers that the user froze in eval mode
             model.train()
         with (
             python_and_numpy_kept(),
-            torch.random.fork_rng(devices, device_type=device_type),
+            torch_generators_kept(next(model.parameters()).device),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):

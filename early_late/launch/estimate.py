@@ -1,14 +1,16 @@
 """How long runs will take here, from timing a few of their steps."""
 
+import gc
 import time
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from early_late.base.console import duration, say, say_unwrapped, short
 from early_late.launch.launcher import Launcher
-from early_late.launch.speed import group_runs, speed_ups
+from early_late.launch.speed import speed_ups
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.training.batches import Loader
 from early_late.training.devices import Ranks, pick_device, process_settings
@@ -18,7 +20,7 @@ from early_late.training.trainer import Trainer
 
 START_SECONDS = 8  # for workers to import torch and load the data
 TIMED_SECONDS = 0.2
-TIMED_INPUT_VALUES = 1_000_000  # a larger batch is timed on a part of it
+TIMED_INPUT_VALUES = 1_000_000  # on a CPU, a larger batch is timed on a part of it
 
 
 def show_dry_run(stages: list[list[RunSpec]], launcher: Launcher) -> None:
@@ -37,7 +39,7 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
     speeds: dict[str, float] = {}
     for runs in stages:
         pending = [run for run in runs if not run.folder.is_final()]
-        stacks = group_runs(pending, launcher.workers, launcher.stacking)
+        stacks = launcher.group(pending)
         for stack in stacks:
             alike = without(stack[0].identity, *TREATMENT, "seed", "gde.", "optimizer.", "data")
             key = digest([alike, len(stack), speed_ups.may_stack(stack[0])])
@@ -47,6 +49,9 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
             count += len(stack)
         if stacks:
             seconds += START_SECONDS
+    if torch.cuda.is_initialized():  # the workers need its memory
+        gc.collect()
+        torch.cuda.empty_cache()
     where = "one after the other on this machine" if launcher.kind == "Slurm" else "here"
     return f"{count} runs to train, in roughly {duration(seconds)} {where}."
 
@@ -61,22 +66,24 @@ def _examples(run: RunSpec) -> float:
 def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) -> float:
     first = stack[0]
     data = first.data
-    size = min(first.batch_size, max(2, TIMED_INPUT_VALUES // int(np.prod(data.train.shape))))
+    ranks = Ranks(pick_device("auto" if launcher.kind == "Slurm" else first.config.device))
+    size = first.micro_batch_size
+    if ranks.device.type == "cpu":  # a GPU takes nearly as long over a part as over the whole
+        size = min(size, max(2, TIMED_INPUT_VALUES // int(np.prod(data.train.shape))))
     light = [
         replace(
             run, batch_size=size, config=replace(run.config, accumulation_steps=1, compile=False)
         )
         for run in stack
     ]
-    ranks = Ranks(pick_device("auto" if launcher.kind == "Slurm" else first.config.device))
-    loader, times = Loader(light[0], data, ranks), []
-    with process_settings(ranks.device, first.config.threads or launcher.threads(runs)):
-        trainers = [
-            Trainer(run, loader) for run in light[: speed_ups.stack_size(loader, len(light))]
-        ]
+    loaders, times = [Loader(run, data, ranks) for run in light], []
+    threads = first.config.threads or launcher.threads(runs)
+    with process_settings(ranks.device, first.config.precision, threads):
+        count = speed_ups.stack_size(loaders[0], len(light))
+        trainers = [Trainer(loader.run, loader) for loader in loaders[:count]]
         with (
             speed_ups.accelerated(trainers) as (trainer, _),
-            closing(loader.training_batches(0)) as batches,
+            closing(trainer.loader.training_batches(0)) as batches,
         ):
             # From all over the run, because masks cost time only while a schedule drops.
             for step in np.random.default_rng(0).permutation(first.total_steps)[:100]:

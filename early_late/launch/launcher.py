@@ -12,7 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from early_late.base.errors import UserError
 from early_late.config.compose import check_sweeper
 from early_late.launch.callbacks import Callbacks, callbacks_of
+from early_late.launch.speed import group_runs
 from early_late.training.devices import pick_device, started_by_torchrun
+from early_late.training.spec import RunSpec
 
 MAX_REQUEUES = 100
 MAX_WORKERS = 1000
@@ -26,6 +28,7 @@ class Launcher:
     workers: int  # jobs at once on this machine
     callbacks: Callbacks | None = None
     gpus: int = 0  # of this machine, that the jobs use
+    may_share_gpus: bool = False  # they are NVIDIA's, and the user has left the workers to us
 
     @property
     def forks(self) -> bool:
@@ -43,10 +46,10 @@ class Launcher:
             for key, value in requests.items()
         )
 
-    @property
-    def stacking(self) -> bool:
-        """A tracker's callback expects one run to end before the next begins."""
-        return self.callbacks is None
+    def group(self, runs: list[RunSpec]) -> list[list[RunSpec]]:
+        """The runs of each job. A tracker's callback expects one to end before the next begins."""
+        on_gpu = bool(self.gpus or self.gpu_on_cluster)
+        return [[run] for run in runs] if self.callbacks else group_runs(runs, self.workers, on_gpu)
 
     def check_available(self) -> None:
         if self.kind == "Slurm" and not shutil.which("sbatch"):
@@ -76,6 +79,7 @@ def choose_launcher(raw: DictConfig) -> Launcher:
     if pick_device(raw.device).type != "cpu":
         gpus = torch.cuda.device_count() if raw.device in ("auto", "cuda") else 1
     workers = gpus or max(1, joblib.cpu_count() // (raw.threads or 1))
+    may_share = bool(gpus) and raw.device != "mps" and node.get("n_jobs") == -1
     if kind == "Joblib":
         if node["n_jobs"] == 0 or node["n_jobs"] > MAX_WORKERS:
             raise UserError(f"hydra.launcher.n_jobs must be 1 to {MAX_WORKERS:,}, or -1 for all.")
@@ -88,4 +92,4 @@ def choose_launcher(raw: DictConfig) -> Launcher:
             workers = min(workers, node["gpus_per_node"])
     else:
         workers = 1
-    return Launcher(kind, node, workers, callbacks_of(raw), gpus)
+    return Launcher(kind, node, workers, callbacks_of(raw), gpus, may_share)

@@ -81,7 +81,9 @@ def claim(run: RunSpec) -> None:
     make_folder(folder.path)
     with locked(folder.path):
         folder.check_free_for(run.identity, run.ignores_code_changes)
-        folder.write_description(run.label, run.metrics, run.identity)
+        folder.write_description(
+            run.label, run.metrics, run.identity, precision_was_auto=run.precision_was_auto
+        )
         folder.write_config(run.config)
         if run.data.source.splitting or run.config.dataset.evaluate_on == "validation":
             with replacing(folder.split) as file:

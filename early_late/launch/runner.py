@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from early_late.base.errors import Stopped, UserError, first_line
 from early_late.base.files import import_from_working_folder
 from early_late.base.randomness import seeded
+from early_late.data.images.folder import opened_folders
 from early_late.launch.callbacks import run_as_job
 from early_late.launch.speed import speed_ups
 from early_late.launch.stopping import StopRequest
@@ -39,6 +41,8 @@ def train_job(
     import_from_working_folder()  # the job may hold the user's schedule or callbacks
     with seeded(0):  # as parts.find_target imports the user's files
         job = pickle.loads(pickled)
+    if not opened_folders:
+        opened_folders.update(pickle.loads(job.shared.read_bytes()))
     total_steps = sum(run.total_steps for run in job.runs)
     steps_done: dict[Path, int] = {}
 
@@ -66,7 +70,9 @@ def train_runs(
             raise Stopped(stop.signal_number)
 
     failures: list[Exception] = []
-    with ExitStack() as locks, process_settings(ranks.device, runs[0].config.threads or threads):
+    config = runs[0].config
+    settings = process_settings(ranks.device, config.precision, config.threads or threads)
+    with ExitStack() as locks, settings:
         if ranks.rank == 0:
             for run in runs:
                 locks.enter_context(locked(run.folder.path, wait_seconds))
@@ -79,8 +85,7 @@ def train_runs(
         for group in by_step.values():
             stacks = []
             with _noting_failure([run for run, _ in group], ranks, failures):
-                first = group[0][0]
-                loader = Loader(first, first.data, ranks, check_stop)
+                loader = Loader(group[0][0], group[0][0].data, ranks, check_stop)
                 size = speed_ups.stack_size(loader, len(group))
                 stacks = [group[start : start + size] for start in range(0, len(group), size)]
             for stack in stacks:
@@ -93,7 +98,7 @@ def train_runs(
 def _train(
     group: list[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
 ) -> None:
-    trainers = [Trainer(run, loader) for run, _ in group]
+    trainers = [Trainer(run, replace(loader, run=run)) for run, _ in group]
     for trainer, (_, checkpoint) in zip(trainers, group, strict=True):
         if checkpoint:
             restore(trainer, checkpoint)

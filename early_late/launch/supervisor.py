@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import yaml
 from rich.progress import Progress
@@ -19,12 +20,13 @@ from rich.progress import Progress
 from early_late.base.console import console, progress_bar, say, say_progress, short
 from early_late.base.errors import Stopped
 from early_late.base.files import make_folder, write_text
+from early_late.data.images.folder import opened_folders
 from early_late.launch import pool
 from early_late.launch.callbacks import report_failed_callbacks
+from early_late.launch.gpu_sharing import with_shared_gpus
 from early_late.launch.launcher import Launcher
 from early_late.launch.placing import claim
 from early_late.launch.runner import train_job
-from early_late.launch.speed import group_runs
 from early_late.launch.stopping import StopRequest
 from early_late.launch.worker import FULL_PROGRESS, LOG, Job
 from early_late.training.spec import RunSpec
@@ -42,18 +44,28 @@ def train_all(runs: list[RunSpec], launcher: Launcher, title: str = "Training") 
     launcher.check_available()
     for run in pending:
         claim(run)
-    groups = group_runs(pending, launcher.workers, launcher.stacking)
-    launch(groups, train_job, launcher, title, launcher.threads(len(runs)))
+    launcher = with_shared_gpus(launcher, pending)
+    groups = launcher.group(pending)
+    launch(groups, train_job, launcher, title, launcher.threads(len(runs)), opened_folders)
     if launcher.callbacks:
         report_failed_callbacks(pending)
 
 
 def launch(
-    groups: list[list], work: Callable, launcher: Launcher, title: str, threads: int | None = None
+    groups: list[list],
+    work: Callable,
+    launcher: Launcher,
+    title: str,
+    threads: int | None = None,
+    shared: Any = None,
 ) -> None:
     """Have a worker call `work` for each group of runs, with the arguments of runner.train_job."""
     folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=groups[0][0].folder.path.parent))
-    jobs = [Job(number, group, threads, launcher.callbacks) for number, group in enumerate(groups)]
+    (folder / "shared").write_bytes(pickle.dumps(shared))
+    jobs = [
+        Job(number, group, threads, launcher.callbacks, folder / "shared")
+        for number, group in enumerate(groups)
+    ]
     for job in jobs:
         (folder / f"{job.number}.job").write_bytes(pickle.dumps(job))
     with StopRequest() as stop, progress_bar() as bar:

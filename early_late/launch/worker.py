@@ -41,6 +41,7 @@ class Job(NamedTuple):
     runs: list
     threads: int | None
     callbacks: Any  # the user's, for Hydra
+    shared: Path  # a pickle of what all jobs need, which may be large
 
 
 def main(modules: list[str]) -> None:

@@ -218,6 +218,14 @@ def _check_dropout(
             f"{label_of(config.model)} never uses its {dropout.kind} layers ({sites[0].name}) in "
             "training, so nothing would be dropped. Call them in forward(), or use schedule=none."
         )
+    for draw in dropping.draws if config.device == "mps" else []:
+        if "attention" in draw.function and not any(
+            p.requires_grad for p in draw.module.parameters()
+        ):
+            raise UserError(
+                f"On MPS, torch may not drop in frozen attention, as in {draw.name}.\n"
+                "Leave that layer out with dropout.exclude, or use device=cpu."
+            )
     notes.append(f"Scheduled as {dropout.kind}: {', '.join(site.name for site in sites)}.")
     return [*notes, HEAD_ONLY] if check.reaches_only_the_head(dropping) else notes
 

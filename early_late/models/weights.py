@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map
 
 from early_late.base.errors import UserError
 from early_late.base.randomness import seeded
-from early_late.data.splits import Inputs, send
+from early_late.base.tensors import send
+from early_late.data.splits import Inputs
 from early_late.dropout.head import weight_layers
 from early_late.dropout.sites import nothing_dropped
 from early_late.models.build import call

@@ -147,9 +147,11 @@ class RunFolder:
                 )
         return False
 
-    def write_description(self, label: str, metrics: list[Metric], identity: Identity) -> None:
+    def write_description(
+        self, label: str, metrics: list[Metric], identity: Identity, **more: Any
+    ) -> None:
         content = {"label": label, "metrics": list(map(asdict, metrics)), "identity": identity}
-        self._write("identity.json", content)
+        self._write("identity.json", content | more)
 
     def write_config(self, config: Config) -> None:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # five times as fast, where present

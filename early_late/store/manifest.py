@@ -20,6 +20,7 @@ class Manifest:
     identity: Identity = field(default_factory=dict)  # as the first command had it
     metric: dict[str, Any] | None = None  # the one that the latest command compared on
     ignore_code_changes: bool = False  # whether the latest command did
+    precision_was_auto: bool = False  # in any command
 
     def write(self, folder: Path) -> None:
         write_json(folder / "sweep.json", {"format_version": FORMAT_VERSION} | asdict(self))

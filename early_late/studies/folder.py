@@ -74,6 +74,7 @@ class StudyFolder:
             identity=before.identity or self.identity,
             metric=asdict(self.recipe.metric),
             ignore_code_changes=self.recipe.config.ignore_code_changes,
+            precision_was_auto=before.precision_was_auto or self.recipe.config.precision == "auto",
         ).write(self.path)
 
     def _check(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from early_late.base.console import say
 from early_late.base.errors import UserError
+from early_late.base.files import output_path
 from early_late.config.compose import Composer
 from early_late.config.overrides import key_of, make_override
 from early_late.config.schema import overruling
@@ -22,6 +23,7 @@ from early_late.store.identity import folder_name, without
 from early_late.studies.recipe import Recipe, Settings
 from early_late.studies.statistics import mean_by_group
 from early_late.training.checkpoint import load_checkpoint
+from early_late.training.precision import describe_device, keep_precision
 from early_late.training.prepare import prepare
 from early_late.training.prepare_parts import ScheduleOptions
 from early_late.training.spec import RunSpec
@@ -44,6 +46,10 @@ class TrainerRecipe(Recipe):
         self.schedule_options.keep_known(plain)
         self.base = prepare(plain, self.launcher.gpu_on_cluster)  # without dropout
         self.label = folder_name(self.base.label, self.config.dataset.name)
+        if self.config.output_dir:
+            keep_precision([self.base], [output_path(self.config.output_dir)])
+        else:
+            keep_precision([self.base], output_path(None).glob(f"*-{self.label}-??????????"))
         self.identity, self.metric = without(self.base.identity, "gde."), self.base.metric
 
     def prepare(self, settings: Settings) -> RunSpec:
@@ -82,6 +88,7 @@ class TrainerRecipe(Recipe):
         self.schedule_options.refuse_unknown()
         if not self.config.output_dir:
             refuse_unnamed_reuse(self.base, folder)
+        say(describe_device(self.base.config, self.launcher.gpu_on_cluster))
 
     def describe_cost(self, stages: list[list[RunSpec]]) -> str:
         return describe_cost(stages, self.launcher)

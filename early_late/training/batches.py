@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from early_late.base.randomness import Stream, derive, generator
 from early_late.config.schema import AugmentConfig
 from early_late.data.run_data import Data
-from early_late.data.splits import Batches, Inputs, Request, Split
+from early_late.data.splits import Batches, Inputs, Request, Split, TensorSplit
+from early_late.data.streaming import streamed
 from early_late.training.devices import Ranks
 from early_late.training.spec import RunSpec
 
@@ -29,14 +31,14 @@ class Loader:
 
     def training_batches(self, start: int) -> Generator[Batch, None, None]:
         """Every batch from step `start` on. Each must be used up before the next is taken."""
-        with closing(self._load(self.data.train, self._training_requests(start))) as parts:
+        with closing(self._load(self.training_requests(start))) as parts:
             for _ in range(start, self.run.total_steps):
                 yield islice(parts, self.run.config.accumulation_steps)
 
     def plain(self, split: Split, chunks: list[np.ndarray]) -> Batches:
         """These examples, without augmentation."""
         requests = (Request(self.ranks.share(chunk)) for chunk in chunks)
-        return self._interruptible(self._load(split, requests))
+        return self._interruptible(split.batches(requests, AugmentConfig(), self.ranks.device))
 
     def augmented(self, chunks: list[np.ndarray], *position: int) -> Batches:
         """These training examples, augmented as in training, for the probe."""
@@ -44,7 +46,7 @@ class Loader:
             self._augmented_request(chunk, Stream.PROBE, *position, number)
             for number, chunk in enumerate(chunks)
         )
-        return self._interruptible(self._load(self.data.train, requests))
+        return self._interruptible(self._load(requests))
 
     def micro_batches(self, batch: np.ndarray) -> list[np.ndarray]:
         count = self.run.config.accumulation_steps
@@ -55,7 +57,7 @@ class Loader:
         last_start = len(indices) - 2 * self.ranks.size
         return np.split(indices, range(size, last_start + 1, size))
 
-    def _training_requests(self, start: int) -> Iterator[Request]:
+    def training_requests(self, start: int) -> Iterator[Request]:
         run, size = self.run, self.run.batch_size
         for step in range(start, run.total_steps):
             epoch, index = divmod(step, run.steps_per_epoch)
@@ -72,8 +74,15 @@ class Loader:
             return Request(share)
         return Request(share, derive(config.seed, stream, *position, self.ranks.rank))
 
-    def _load(self, split: Split, requests: Iterable[Request]) -> Batches:
-        return split.batches(requests, self.run.config.augment, self.ranks.device)
+    def _load(self, requests: Iterable[Request]) -> Batches:
+        split, augment, device = self.data.train, self.run.config.augment, self.ranks.device
+        if augment.randaugment and device.type != "cpu" and isinstance(split, TensorSplit):
+            # It is slow, and would wait for the device, so workers do it on the CPU.
+            def make_batch(request: Request) -> tuple[Inputs, Tensor]:
+                return next(split.batches([request], augment, torch.device("cpu")))
+
+            return streamed(make_batch, requests, None, device)
+        return split.batches(requests, augment, device)
 
     def _interruptible(self, batches: Batches) -> Batches:
         with closing(batches):

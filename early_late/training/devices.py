@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from torch import Tensor, distributed, nn
 
 from early_late.base.allocator import keep_freed_memory
 from early_late.base.errors import UserError
+from early_late.base.tensors import send
 from early_late.config.schema import Config
 from early_late.data.run_data import Data
 from early_late.models.build import call
@@ -27,11 +28,6 @@ def pick_device(name: str, slot: int = 0) -> torch.device:
     if (device.index or 0) >= count:
         raise UserError(f"device={name} is absent: this machine has {count}. Use device=cpu.")
     return torch.device("cuda", slot % count) if name == "cuda" else device
-
-
-def has_fast_bf16(device_name: str) -> bool:
-    on_gpu = pick_device(device_name).type == "cuda"
-    return on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Ranks:
     def mean(self, number: Tensor | int) -> Tensor | int:
         if self.size == 1:
             return number
-        return self.sum(torch.as_tensor(number, device=self.device).float()) / self.size
+        return self.sum(send(torch.as_tensor(number).float(), self.device)) / self.size
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -107,13 +103,18 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
 
 
 @contextmanager
-def process_settings(device: torch.device, threads: int | None) -> Iterator[None]:
+def process_settings(device: torch.device, precision: str, threads: int | None) -> Iterator[None]:
     keep_freed_memory()
     torch.backends.cudnn.deterministic = True
     if device.type == "cuda":
         # Seeding, and the thread that pins memory, act on the current device only.
         torch.cuda.set_device(device)
-    with using_threads(threads or torch.get_num_threads()):
+    with ExitStack() as settings:
+        if precision == "tf32" and device.type == "cuda":
+            matmul = torch.backends.cuda.matmul
+            settings.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+            matmul.allow_tf32 = True
+        settings.enter_context(using_threads(threads or torch.get_num_threads()))
         yield
 
 

@@ -27,7 +27,7 @@ def evaluate(
             split, indices = sets[name]
             chunks = loader.chunks(indices, loader.evaluation_size or run.micro_batch_size)
             scores = [run.task.scores(model(x), y) for x, y in loader.plain(split, chunks)]
-            evaluation[name] = joined(scores, chunks, loader)
+            evaluation[name] = _joined(scores, chunks, loader)
     model.train()
     return evaluation
 
@@ -42,7 +42,7 @@ def evaluation_sets(loader: Loader) -> dict[str, tuple[Split, np.ndarray]]:
     return {"train": (data.train, chosen), "test": (data.held_out, np.arange(len(data.held_out)))}
 
 
-def joined(scores: list[dict[str, Tensor]], chunks: list[np.ndarray], loader: Loader) -> Scores:
+def _joined(scores: list[dict[str, Tensor]], chunks: list[np.ndarray], loader: Loader) -> Scores:
     """The scores of all chunks and all ranks, in the order of the examples."""
     whole = {name: torch.cat([chunk[name] for chunk in scores]).cpu().numpy() for name in scores[0]}
     if loader.ranks.size > 1:

@@ -19,7 +19,8 @@ from early_late.store import hashes
 from early_late.store.folder import RunFolder
 from early_late.store.migrations.data import earlier_reading
 from early_late.training import prepare_parts
-from early_late.training.devices import has_fast_bf16, process_count
+from early_late.training.devices import process_count
+from early_late.training.precision import automatic_precision
 from early_late.training.probe import fill_in_probe
 from early_late.training.spec import RunSpec
 
@@ -46,8 +47,8 @@ def prepare(
     _make_paths_absolute(config)
     if config.gde.enabled is None:
         config.gde.enabled = True
-    if config.precision == "auto":
-        config.precision = _automatic_precision(config, gpu_on_cluster)
+    if precision_was_auto := config.precision == "auto":
+        config.precision = automatic_precision(config, gpu_on_cluster)
     unused_keys = prepare_parts.unused_keys(config)
 
     data = data_of(config, earlier_split)
@@ -104,6 +105,7 @@ def prepare(
         notes=notes,
         earlier_split=earlier_split,
         ignores_code_changes=ignores_code_changes,
+        precision_was_auto=precision_was_auto,
     )
 
 
@@ -128,14 +130,6 @@ def _earlier_split(config: Config) -> EarlierSplit | None:
     if folder.split.exists():
         return EarlierSplit(folder.split)
     return earlier_reading(config.dataset, folder.description())
-
-
-def _automatic_precision(config: Config, gpu_on_cluster: bool | None) -> str:
-    """No dropout setting has a say in this, so that arms compare."""
-    if config.model["_target_"] == "early_late.models.small.MLP":
-        return "fp32"  # it is too small to gain from bf16, and stacks need fp32
-    bf16 = has_fast_bf16(config.device) if gpu_on_cluster is None else gpu_on_cluster
-    return "bf16" if bf16 else "fp32"
 
 
 def _check_augmentation(config: Config, data: Data) -> None:

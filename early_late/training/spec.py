@@ -33,6 +33,7 @@ class RunSpec:
     source_files: dict[str, list[Path]]  # the user's code, by the part that it belongs to
     hashes: Identity  # of that code, ours, the data and the starting weights; and the start
     ignores_code_changes: bool
+    precision_was_auto: bool
 
     # What preparing it has shown.
     label: str  # the model's

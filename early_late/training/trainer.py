@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -104,6 +105,5 @@ class Trainer:
         divisor = self.ranks.mean(count)  # DDP has averaged the gradients over the ranks too
         if isinstance(divisor, Tensor):
             divisor = divisor.where(divisor > 0, 1)  # a batch may be nothing but padding
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                parameter.grad.div_(divisor)
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        torch._foreach_div_(gradients, divisor)

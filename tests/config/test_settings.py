@@ -182,7 +182,7 @@ def test_hydras_own_key_for_the_folder_counts_in_a_file_too(run):
 @pytest.mark.parametrize("study", ["study=kind", "study.key=model study.values=[mlp,cnn]"])
 @pytest.mark.parametrize(("model", "precision"), [("mlp", "fp32"), ("cnn", "bf16")])
 def test_all_arms_of_a_study_have_one_precision(monkeypatch, study, model, precision):
-    monkeypatch.setattr(prepare, "has_fast_bf16", lambda _: True)
+    monkeypatch.setattr("early_late.training.precision.has_fast_bf16", lambda _: True)
     write("conf/config.yaml", f"model: {model}")
     plan = plan_of(*TINY, *study.split(), config_dir=Path("conf"))
     assert {arm.run.identity["precision"] for arm in plan.arms} == {precision}
@@ -190,7 +190,7 @@ def test_all_arms_of_a_study_have_one_precision(monkeypatch, study, model, preci
 
 @pytest.mark.parametrize(
     ("request_", "precision"),
-    [("gpus_per_node=1", "bf16"), ("gres='gpu:a100:1'", "bf16"), ("cpus_per_task=4", "fp32")],
+    [("gpus_per_node=1", "tf32"), ("gres='gpu:v100:1'", "tf32"), ("cpus_per_task=4", "fp32")],
 )
 def test_on_a_login_node_precision_follows_what_the_jobs_ask_for(request_, precision):
     composer = Composer(

@@ -26,7 +26,7 @@ FOLDER = ["dataset=folder", "dataset.root=images", "dataset.cache=cache"]
 
 
 def load_folder(root="images", **options):
-    run_data._loaded.clear()
+    run_data.forget_data()
     return run_data.load_data(DatasetConfig("folder", root=root, cache="cache", **options))
 
 
@@ -87,7 +87,7 @@ def test_torchvision_sets_load_from_the_cache_and_a_cut_file_is_refused(refused)
     assert np.array_equal(data.train.inputs[:, 0], pixels)
 
     (raw / "train-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 6, 28, 28) + bytes(99))
-    run_data._loaded.clear()
+    run_data.forget_data()
     assert "delete any damaged" in refused("train", "dataset=mnist", "dataset.cache=cache")
 
 
@@ -339,3 +339,17 @@ def test_the_size_of_a_set_does_not_change_its_augmentation(monkeypatch):
     torch.testing.assert_close(augmented(large), augmented(small))
     assert not torch.allclose(augmented(papers), augmented(small))
     assert papers.fingerprint != large.fingerprint
+
+
+def test_a_large_folder_is_opened_once_for_all_stages_and_workers(run, monkeypatch):
+    write_images("images", 24)
+    monkeypatch.setattr("early_late.data.images.folder.MAX_READ_BYTES", 1000)
+    opened, open_folder = [], folder._open
+    monkeypatch.setattr(
+        image_folder, "_open", lambda config: opened.append(1) or open_folder(config)
+    )
+    options = [*FOLDER, "dataset.stream=true", "dataset.split=random", "epochs=2", "study=lr"]
+    options += ["study.values=[0.01]", "study.seeds=1", "study.tune_seeds=1", "gde.enabled=false"]
+    # A worker has the real limit. Had it opened the folder, it would refuse the data as changed.
+    run("sweep", *options, "output_dir=out")
+    assert len(opened) == 1

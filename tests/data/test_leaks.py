@@ -29,7 +29,7 @@ def load():
 
 
 def data_of(*options):
-    run_data._loaded.clear()
+    run_data.forget_data()
     return run_data.data_of(Composer(list(options)).config())
 
 
@@ -78,7 +78,7 @@ def test_copies_stay_on_one_side(kind, options):
 def test_a_split_with_copies_loses_no_example(repeats, seed):
     x, _ = noise(len(repeats))
     np.savez("data.npz", x=x.repeat(repeats, 0), y=np.arange(len(x)).repeat(repeats) % 2)
-    run_data._loaded.clear()
+    run_data.forget_data()
     data = run_data.load_data(run_data.DatasetConfig("arrays", path="data.npz", split_seed=seed))
     train, test = inputs_of(data.train), inputs_of(data.held_out)
     assert sorted(train + test) == sorted(row.tobytes() for row in x.repeat(repeats, 0))
@@ -115,7 +115,7 @@ def test_copies_across_given_splits_are_left_out_or_refused(refused, kind):
             data = data_of(*options)
             assert len(data.held_out) == 40
             assert "10 of 50 test examples have a copy" in str(data.notes)
-    run_data._loaded.clear()
+    run_data.forget_data()
     assert "80 of 120 test examples" in refused("train", *options)
 
 

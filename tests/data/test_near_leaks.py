@@ -39,13 +39,13 @@ def by_turns():
 
 
 def data_of(*options):
-    run_data._loaded.clear()
+    run_data.forget_data()
     return run_data.data_of(Composer(list(options)).config())
 
 
 def arrays_in(**keys):
     """Without composing a config, for the tests that try many examples."""
-    run_data._loaded.clear()
+    run_data.forget_data()
     return run_data.load_data(DatasetConfig("arrays", path="data.npz", **keys))
 
 
@@ -146,7 +146,7 @@ def test_held_out_text_that_repeats_training_text_is_left_out(source, length, pl
     passage = text[source : source + length].upper()
     text[source : source + length] = text[18_100 + place : 18_100 + place + length] = passage
     Path("corpus.txt").write_bytes(text)
-    run_data._loaded.clear()
+    run_data.forget_data()
     data = run_data.load_data(DatasetConfig("text", path="corpus.txt", test_fraction=0.1))
     assert data.targets[1].min() >= ord("a")
     assert data.targets[1].numel() > 2000 - length - 400
@@ -169,7 +169,7 @@ def test_a_flat_validation_folder_is_not_replaced(refused, place):
     write_images("images/train")
     torch.save(trainer_of(prepared(*FOLDER)).model.state_dict(), "weights.pth")
     shutil.copytree("images/train/dark", f"images/{place}")
-    run_data._loaded.clear()
+    run_data.forget_data()
     for command in (["train"], ["evaluate", "weights.pth"]):
         assert "not sorted by class" in refused(*command, *FOLDER)
 

@@ -36,7 +36,7 @@ X, Y = RNG.normal(size=(40, 4)), RNG.integers(3, size=40)
 
 
 def data_of(*options):
-    run_data._loaded.clear()
+    run_data.forget_data()
     return trainer_of(prepared(*options)).loader.data
 
 
@@ -196,7 +196,7 @@ def test_changed_data_or_code_makes_a_new_run(monkeypatch, sampled):
     for x, line in ((X, ""), (X, ""), (changed, ""), (changed, "K = 1\n")):
         np.save("x.npy", x)
         edit(f"{module}.py", "import ", f"{line}import ")
-        run_data._loaded.clear()
+        run_data.forget_data()
         run = prepared(f"dataset._target_={module}.from_file", *SHORT, "dataset.split=random")
         identities.append(str(run.identity))
     assert [identities.index(identity) for identity in identities] == [0, 0, 2, 3]

@@ -21,7 +21,7 @@ TABLE = ["dataset=table", "dataset.path=data.csv", "dataset.target=species"]
 
 def read(text, *options):
     Path("data.csv").write_bytes(text.encode())
-    run_data._loaded.clear()
+    run_data.forget_data()
     return run_data.data_of(Composer([*TABLE, *map(quote_text, options)]).config())
 
 
@@ -229,7 +229,7 @@ def test_a_test_file_is_read_by_its_column_names(refused):
     assert data.held_out.inputs[:, 3].tolist() == birds["body_mass_g"][1::2].tolist()
     assert [data.train.classes[n] for n in data.held_out.targets] == list(birds["species"][1::2])
     birds.drop(columns="species").to_csv("test.csv", index=False)
-    run_data._loaded.clear()
+    run_data.forget_data()
     assert "test.csv: there is no column" in refused("train", *TABLE, "dataset.test_path=test.csv")
 
 

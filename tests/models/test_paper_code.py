@@ -10,7 +10,6 @@ from timm.data import create_transform
 from early_late.base.randomness import seeded
 from early_late.data.run_data import data_of
 from early_late.data.splits import Request
-from early_late.training import prepare
 from early_late.training.evaluation import evaluate
 
 SMALL = ["experiment=paper_basic", "dataset=fashion14", "model=vit_micro", "model.depth=1"]
@@ -24,9 +23,9 @@ def test_the_warm_up_rises_from_zero_for_50_epochs_in_a_run_of_any_length():
     assert rates == pytest.approx([*np.linspace(0, 4e-3, steps), 4e-3])
 
 
-def test_the_recipe_is_fp32_also_on_a_gpu_with_bf16(monkeypatch):
-    monkeypatch.setattr(prepare, "has_fast_bf16", lambda device: True)
-    assert prepared(*SMALL).config.precision == "fp32"
+def test_the_recipe_is_tf32_also_on_a_gpu_with_bf16(monkeypatch):
+    monkeypatch.setattr("early_late.training.precision.has_fast_bf16", lambda device: True)
+    assert prepared(*SMALL).config.precision == "tf32"
     assert prepared(*SMALL, "precision=auto").config.precision == "bf16"
 
 

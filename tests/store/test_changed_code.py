@@ -247,7 +247,7 @@ def test_the_classes_names_and_the_shapes_belong_to_the_data():
     identities = []
     for inputs, names in ((x, "ab"), (x.reshape(40, 3, 4), "ab"), (x, "cd")):
         np.savez("data.npz", x=inputs, y=np.array(list(names))[y])
-        run_data._loaded.clear()
+        run_data.forget_data()
         identities.append(prepared("dataset=arrays", "dataset.path=data.npz").identity)
     assert [changed_keys(identities[0], other)[0] for other in identities[1:]] == [
         "data_layout"
@@ -263,7 +263,7 @@ def test_a_run_keeps_its_split_when_splitting_changes(run, monkeypatch, split):
         train_in("resumed", [planned], stop=StopAfter(15))
     stratified = splitting.stratified
     monkeypatch.setattr(splitting, "stratified", lambda y, size, seed: stratified(y, size, 7))
-    run_data._loaded.clear()
+    run_data.forget_data()
     assert prepared(*options).identity["data"] != planned.identity["data"]
     assert f"{summary(whole)['test_loss']:.4f}" in run("evaluate", whole)
     run("train", *options, f"output_dir={planned.folder.path}")

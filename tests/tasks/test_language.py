@@ -58,7 +58,7 @@ def test_random_text_cannot_be_predicted_and_a_pattern_can(run):
     letters = np.random.default_rng(0).integers(97, 101, 40_000, dtype=np.uint8)
     for name, content in (("random", letters.tobytes()), ("pattern", b"abcd" * 10_000)):
         Path("corpus").write_bytes(content)
-        run_data._loaded.clear()
+        run_data.forget_data()
         options = [*TEXT, "epochs=1", "optimizer.lr=0.02", f"output_dir={name}"]
         assert "unigram" in run("train", *options)
         # The unigram's score is near the entropy of four letters.
@@ -173,5 +173,5 @@ def test_a_folder_of_short_or_binary_files(refused):
     assert "Skipped 1 files" in prepared(*TEXT).notes[0]
     for number in range(50):
         Path(f"corpus/{number}.txt").write_text("word " * 10)
-    run_data._loaded.clear()
+    run_data.forget_data()
     assert "join small files" in refused("train", *TEXT)

@@ -28,7 +28,7 @@ ELSEWHERE = Ranks(torch.device("meta"))
     ],
 )
 def test_a_step_keeps_every_tensor_on_the_device(monkeypatch, options):
-    monkeypatch.setattr("early_late.training.trainer.seed_all", lambda *_: None)
+    monkeypatch.setattr("early_late.base.randomness.seed_torch", lambda *_: None)
     run = prepared(*TINY, *options.split(), "gde.enabled=false")
     # A fused optimizer refuses this device.
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
@@ -41,11 +41,14 @@ def test_a_step_keeps_every_tensor_on_the_device(monkeypatch, options):
     assert {p.device.type for p in trainer.model.parameters()} == {"meta"}
 
 
-def test_a_run_makes_its_gpu_the_current_one(monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_a_run_makes_its_gpu_the_current_one_and_allows_tf32_if_asked(monkeypatch, precision):
     current = []
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    with process_settings(torch.device("cuda", 3), None):
+    with process_settings(torch.device("cuda", 3), precision, None):
         assert current == [torch.device("cuda", 3)]
+        assert torch.backends.cuda.matmul.allow_tf32 == (precision == "tf32")
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 class Copies(TorchFunctionMode):

@@ -7,7 +7,7 @@ defaults:
 epochs: 300
 batch_size: 4096
 max_piece_size: 128
-precision: fp32
+precision: tf32
 warmup_epochs: 50
 warmup_from_zero: true
 label_smoothing: 0.1

@@ -124,10 +124,7 @@ class FileSplit(Split):
     def batches(
         self, requests: Iterable[Request], augment: AugmentConfig, device: torch.device
     ) -> Batches:
-        workers, threads = self.config.workers, torch.get_num_threads()
-        if workers is None:  # on a single core, a worker would only take turns with training
-            workers = 0 if threads == 1 and device.type == "cpu" else threads
-        return streamed(partial(self._batch, augment), requests, workers, device)
+        return streamed(partial(self._batch, augment), requests, self.config.workers, device)
 
     def _batch(self, augment: AugmentConfig, request: Request) -> tuple[Tensor, Tensor]:
         indices, seed = request

@@ -1,5 +1,6 @@
 """Images in class folders, and the passes over them before training, which are cached on disk."""
 
+import copy
 import math
 import os
 import re
@@ -16,17 +17,30 @@ import torch
 from early_late.base.errors import UserError, listed
 from early_late.base.files import make_folder, replacing
 from early_late.config.schema import DatasetConfig
-from early_late.data.datasets import path_of
+from early_late.data.datasets import KEYS_READ, path_of
 from early_late.data.holding_out import cut_up, keys_of, source_from
 from early_late.data.images import decoding, layout
 from early_late.data.images.decoding import FileSplit
-from early_late.data.splits import MAX_COORDINATES, Source, TensorSplit, as_points
+from early_late.data.splits import MAX_COORDINATES, Source, Split, TensorSplit, as_points
 
 MAX_DECODED_BYTES = 1 << 30  # larger sets are streamed
 MAX_READ_BYTES = 2 << 30  # of a larger set, only a sample is read before training
 
 
+# The splits and details of each large folder that this command has opened, by its keys. Workers
+# and ranks are handed these, since opening a million files takes a minute.
+opened_folders: dict[str, tuple[dict[str, Split], dict[str, Any]]] = {}
+
+
 def load(config: DatasetConfig) -> Source:
+    key = repr([getattr(config, name) for name in KEYS_READ[config.name]])
+    splits, details = opened_folders.get(key) or _open(config)
+    if isinstance(splits["train"], FileSplit) and splits["train"].is_sampled:
+        opened_folders[key] = splits, details
+    return source_from(splits, config, **copy.deepcopy(details))
+
+
+def _open(config: DatasetConfig) -> tuple[dict[str, Split], dict[str, Any]]:
     root, cache = path_of(config.root, "dataset.root"), Path(config.cache).expanduser()
     folders = layout.split_folders(root, cache)
     notes: list[str] = []
@@ -51,8 +65,8 @@ def load(config: DatasetConfig) -> Source:
         notes.append(f"Pixels of more than 8 bits are scaled, from {wide[0]:g} to {wide[1]:g}.")
     examples = _checked(files) if is_streamed(config, len(files)) else decoded(files)
     rows = cut_up(np.arange(len(files)), scanned)
-    splits = {split: examples.subset(rows[split]) for split in scanned}
-    return source_from(splits, config, notes=notes, encoding=files.encoding, objections=objections)
+    splits: dict[str, Split] = {split: examples.subset(rows[split]) for split in scanned}
+    return splits, {"notes": notes, "encoding": files.encoding, "objections": objections}
 
 
 def is_streamed(config: DatasetConfig, images: int) -> bool:
