@@ -1,4 +1,4 @@
-"""The stack's AdamW and SGD, through the fused functions that torch.optim's classes call.
+"""The stack's optimizers. Our AdamW and SGD use the fused functions behind torch.optim's classes.
 
 The classes import the compiler, which costs each process a second, and they take twice as long over
 a step on two tensors.
@@ -13,6 +13,10 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from early_late.config.schema import OptimizerConfig
+from early_late.training.optimizer import optimizer_for, set_learning_rate
+
+# These treat each value alone, and their state starts at zero.
+ELEMENTWISE = [f"torch.optim.{name}" for name in ("Adam", "AdamW", "Adamax", "RAdam", "RMSprop")]
 
 
 class FlatOptimizer:
@@ -50,6 +54,21 @@ class FlatOptimizer:
             return {"momentum_buffer": torch.zeros_like(tensor)} if self.config.momentum else {}
         moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
         return {"step": torch.zeros((), device=tensor.device), **moments}
+
+
+class TorchOptimizer:
+    """The same through one of torch's own classes, which must be among ELEMENTWISE."""
+
+    def __init__(self, config: OptimizerConfig, flat: dict[str, Tensor]) -> None:
+        groups: list[dict] = [{"params": [tensor]} for tensor in flat.values()]
+        groups[1]["weight_decay"] = 0.0
+        self.optimizer = optimizer_for(config, groups)
+        self.step(0.0)  # makes the state, which the stack then resets or restores
+        self.state = {kind: self.optimizer.state[tensor] for kind, tensor in flat.items()}
+
+    def step(self, lr: float) -> None:
+        set_learning_rate(self.optimizer, lr)
+        self.optimizer.step()
 
 
 @dataclass

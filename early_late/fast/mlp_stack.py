@@ -18,7 +18,7 @@ from early_late.base.randomness import Stream, derive, seed_torch
 from early_late.base.tensors import send
 from early_late.data.splits import Request
 from early_late.dropout.layers import random_levels, threshold_and_scale
-from early_late.fast.flat_optimizer import FlatOptimizer, IdleOptimizer
+from early_late.fast.flat_optimizer import FlatOptimizer, IdleOptimizer, TorchOptimizer
 from early_late.fast.kernels import onednn_products
 from early_late.training.batches import Batch, Loader
 from early_late.training.evaluation import evaluation_sets
@@ -60,7 +60,8 @@ class MLPStack:
         self.flat = {kind: torch.zeros(end, device=self.device) for kind, end in ends.items()}
         for tensor in self.flat.values():
             tensor.grad = torch.zeros_like(tensor)
-        self.optimizer = FlatOptimizer(self.run.config.optimizer, self.flat)
+        config = self.run.config.optimizer
+        self.optimizer = (TorchOptimizer if config._target_ else FlatOptimizer)(config, self.flat)
         for member in members:
             resumed_state = member.optimizer.state if member.step else {}
             state = {p: resumed_state.get(p, {}) for p in member.model.parameters()}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from early_late.dropout.sites import find_sites
-from early_late.fast.flat_optimizer import IdleOptimizer
+from early_late.fast.flat_optimizer import ELEMENTWISE, IdleOptimizer
 from early_late.fast.kernel_choice import is_close, outcome_of, tuned
 from early_late.fast.kernels import has_idle_avx512
 from early_late.fast.mlp_stack import MLPStack, evaluation_sizes, is_cpu
@@ -39,7 +39,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "5b8b32df3a"
+CHECKED_AGAINST = "2403ca759b"
 
 
 def may_stack(run: RunSpec) -> bool:
@@ -53,7 +53,7 @@ def may_stack(run: RunSpec) -> bool:
         and (plain_dropout or config.schedule.name == "none")
         and config.task.target_path == "early_late.tasks.classification.Classification"
         and config.task.class_weights is None
-        and config.optimizer._target_ is None
+        and config.optimizer._target_ in (None, *ELEMENTWISE)
         and not (config.optimizer.freeze or config.optimizer.layer_decay)
         and config.accumulation_steps == 1
         and config.ema_decay is None

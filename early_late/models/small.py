@@ -22,7 +22,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)
         for linear, dropout in zip(self.hidden, self.dropouts, strict=True):
-            x = dropout(linear(x).relu())
+            x = dropout(linear(x).relu_())
         return self.head(x)
 
 

@@ -53,7 +53,10 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> Optimizer:
 
 
 def optimizer_for(config: OptimizerConfig, groups: list[dict]) -> Optimizer:
-    return bind_part("optimizer", config, {})([group for group in groups if group["params"]])
+    # On a CPU, torch's optimizers would loop over the tensors in Python.
+    is_torchs = config.target_path.startswith("torch.optim.") and not config.options.get("fused")
+    build = bind_part("optimizer", config, {"foreach": True} if is_torchs else {})
+    return build([group for group in groups if group["params"]])
 
 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:

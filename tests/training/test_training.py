@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pkgutil
 import shutil
 import subprocess
 from dataclasses import replace
@@ -16,6 +17,7 @@ from helpers import (
     PENGUINS,
     ROOT,
     TINY,
+    StopAfter,
     assert_same_run,
     prepared,
     summary,
@@ -26,9 +28,11 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
 
+from early_late.base.errors import Stopped
 from early_late.base.randomness import Stream, derive
 from early_late.data.run_data import load_data
 from early_late.fast import stacking
+from early_late.fast.flat_optimizer import ELEMENTWISE
 from early_late.fast.mlp_stack import MLPStack
 from early_late.fast.stacking import accelerated, may_stack, stack_size
 from early_late.launch.speed import group_runs
@@ -80,10 +84,10 @@ def plain_pytorch(run, model, batches, steps):
         },
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
     ]
-    adamw = settings.name == "adamw"
-    optimizer = (
-        torch.optim.AdamW(groups) if adamw else torch.optim.SGD(groups, momentum=settings.momentum)
-    )
+    if settings.name == "sgd":
+        optimizer = torch.optim.SGD(groups, momentum=settings.momentum)
+    else:
+        optimizer = pkgutil.resolve_name(settings._target_ or "torch.optim.AdamW")(groups)
     for step in range(steps):
         [(inputs, targets)] = next(batches)
         for layer in model.dropouts:
@@ -105,6 +109,10 @@ def plain_pytorch(run, model, batches, steps):
         ["optimizer=sgd", "label_smoothing=0.1"],
         ["optimizer=sgd_momentum", "augment.mixup=0.8", "augment.cutmix=1"],
         ["clip_grad_norm=0.05"],
+        *(
+            [f"optimizer._target_={name}", "optimizer.lr=0.0003", "optimizer.weight_decay=0.1"]
+            for name in ELEMENTWISE
+        ),
     ],
 )
 def test_fifty_steps_match_autograd_and_torch_optim(options):
@@ -124,6 +132,16 @@ def test_fifty_steps_match_autograd_and_torch_optim(options):
             torch.testing.assert_close(
                 ours.model.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3
             )
+
+
+def test_a_stack_with_one_of_torchs_optimizers_resumes_alone_to_the_bit():
+    options = [*TINY, "optimizer._target_=torch.optim.RMSprop", "optimizer.momentum=0.5"]
+    runs = [prepared(*options, "optimizer.lr=0.001", *arm) for arm in ARMS]
+    whole = train_in("whole", runs)
+    with pytest.raises(Stopped):
+        train_in("resumed", runs, stop=StopAfter(30))
+    assert_same_run(whole[-1], *train_in("resumed", runs[-1:]))
+    assert "a stack" in (whole[-1] / "train.log").read_text()
 
 
 @pytest.mark.parametrize(("width", "batch"), [(32, 64), (2, 257), (7, 7), (33, 30)])
