@@ -27,7 +27,8 @@ from early_late.store.migrations.records import upgrade_config
 if TYPE_CHECKING:
     from early_late.studies.recipe import Recipe
 
-WORKER_MODULES = ("early_late.launch.runner", "torch._dynamo")  # torch's optimizers need the last
+# What every worker needs. torch's optimizers import the last.
+PRELOADS = ("early_late.launch.runner", "early_late.store.hashes:our_code", "torch._dynamo")
 
 
 def main() -> NoReturn:
@@ -98,7 +99,7 @@ def _dispatch(arguments: list[str]) -> int:
     if command == "train" and not (flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN):
         return _load(command)(composer)
     if "torch" not in sys.modules:  # the workers can load it while we do
-        pool.start(*([] if flags.script else WORKER_MODULES))
+        pool.start(*([] if flags.script else PRELOADS))
     with closing(pool):
         if command == "train":
             return _load("multirun")(composer)

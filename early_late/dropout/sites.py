@@ -66,7 +66,8 @@ class Site:
         return getattr(self.owner, self.attribute)
 
     def set_rate(self, rate: float) -> None:
-        setattr(self.owner, self.attribute, rate * self.share)
+        if self.rate != rate * self.share:  # setting a module's attribute is slow
+            setattr(self.owner, self.attribute, rate * self.share)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -12,13 +12,13 @@ from pathlib import Path
 _process: subprocess.Popen | None = None
 
 
-def start(*modules: str) -> subprocess.Popen:
-    """The running process, or a new one that imports these modules while it waits."""
+def start(*preloads: str) -> subprocess.Popen:
+    """The running process, or a new one that loads these modules and functions while it waits."""
     global _process
     if _process is None or _process.poll() is not None:
         program = "import sys; from early_late.launch.worker import main; main(sys.argv[1:])"
         _process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, *modules],
+            [sys.executable, "-P", "-c", program, *preloads],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -18,7 +18,6 @@ import threading
 import traceback
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -44,14 +43,15 @@ class Job(NamedTuple):
     shared: Path  # a pickle of what all jobs need, which may be large
 
 
-def main(modules: list[str]) -> None:
-    """Import the modules, and run each multirun that pool.submit asks for."""
+def main(preloads: list[str]) -> None:
+    """Import these modules or call these functions, and run each multirun of pool.submit."""
     requests: SimpleQueue[dict] = SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     gc.set_threshold(100_000)  # as in cli.main
-    for name in modules:
-        if requests.empty():
-            import_module(name)
+    for name in preloads:
+        if requests.empty() and callable(loaded := pkgutil.resolve_name(name)):
+            loaded()
+    gc.freeze()  # or each forked worker would copy all that memory at its first collection
     while True:
         request = requests.get()
         _log_to(request["folder"])

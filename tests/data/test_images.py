@@ -345,9 +345,7 @@ def test_a_large_folder_is_opened_once_for_all_stages_and_workers(run, monkeypat
     write_images("images", 24)
     monkeypatch.setattr("early_late.data.images.folder.MAX_READ_BYTES", 1000)
     opened, open_folder = [], folder._open
-    monkeypatch.setattr(
-        image_folder, "_open", lambda config: opened.append(1) or open_folder(config)
-    )
+    monkeypatch.setattr(folder, "_open", lambda config: opened.append(1) or open_folder(config))
     options = [*FOLDER, "dataset.stream=true", "dataset.split=random", "epochs=2", "study=lr"]
     options += ["study.values=[0.01]", "study.seeds=1", "study.tune_seeds=1", "gde.enabled=false"]
     # A worker has the real limit. Had it opened the folder, it would refuse the data as changed.

@@ -55,7 +55,8 @@ def open_image(
     with _opened(path) as image:
         image.load()
         with suppress(Exception):  # a damaged EXIF block can raise anything
-            image = ImageOps.exif_transpose(image)
+            if image.getexif():  # or else this would only make a copy
+                image = ImageOps.exif_transpose(image)
         if (values := _wide_pixels(image)) is not None:
             low, high = pixel_range or (0, 1 if image.mode == "F" else 65535)
             scaled = (values - np.float64(low)).astype(np.float32) * (255 / (high - low))
