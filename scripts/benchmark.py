@@ -17,6 +17,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -25,11 +26,13 @@ import torch
 from benchmark_library import time_library
 from benchmark_work import (
     ENVIRONMENT,
+    SCRIPTS,
     WORK,
     recipe_of,
     runs_of_sweep,
     time_b,
     write_arrays,
+    write_colour_images,
     write_images,
     write_table,
 )
@@ -110,6 +113,29 @@ def time_two_at_once() -> None:
         print(f"Two of {model}: {together:.1f} s; one {alone:.1f} s: {together / alone:.2f}×")
 
 
+def time_script() -> None:
+    """A study of a script, against the same runs of it without early-late, one a core."""
+    script = [sys.executable, str(SCRIPTS / "benchmark_script.py")]
+    ours, _, summaries = command("sweep", "study.seeds=7", "study.shares=[0.5]", "--", *script)
+    plain = [[*script, "--plain", share] for share in ("0", "1", "0.5") * 7]
+    run = partial(subprocess.run, env=ENVIRONMENT | {"OMP_NUM_THREADS": "1"}, check=True)
+
+    def seconds_of(words: list[str]) -> float:
+        started = time.perf_counter()
+        run(words)
+        return time.perf_counter() - started
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(WORKERS) as pool:
+        each = statistics.mean(pool.map(seconds_of, plain))
+    theirs = time.perf_counter() - started
+    extra = statistics.mean(summary["seconds"] for summary in summaries) - each
+    print(
+        f"script: {len(summaries)} trials, {ours:.1f} s; without us {theirs:.1f} s: "
+        f"{theirs / ours:.2f}×. A trial's process takes {extra:+.2f} s beyond {each:.1f} s"
+    )
+
+
 def time_scaling() -> None:
     few, many = (command("sweep", "gde.enabled=false", f"study.seeds={n}") for n in (2, 20))
     print(f"2 seeds: {few[0]:.0f} s, {few[1]:.0f} MB. 20 seeds: {many[0]:.0f} s, {many[1]:.0f} MB")
@@ -142,6 +168,7 @@ def time_report() -> None:
 FOR_EACH_WORK = {"sweep": time_sweep, "train": time_train, "probe": time_probe}
 OTHER_PARTS = {
     "together": time_two_at_once,
+    "script": time_script,
     "library": time_library,
     "scaling": time_scaling,
     "streaming": measure_streaming,
@@ -160,6 +187,7 @@ if __name__ == "__main__":
             write_images(Path(root, "images"), 2500)
         write_table(Path(root, "table.csv"))
         write_arrays(Path(root, "arrays.npz"))
+        write_colour_images(Path(root, "colour.npz"))
         for part in options.parts:
             if part in OTHER_PARTS:
                 OTHER_PARTS[part]()

@@ -49,6 +49,8 @@ class Work:
 
 
 FOLDER = "dataset=folder dataset.root={root}/images dataset.cache={root}/cache dataset.stream=true"
+COLOUR = "dataset=arrays dataset.path={root}/colour.npz batch_size=128"
+FOUR_RUNS = "study.seeds=1 study.values=[0.25,0.5] epochs=1"
 WORK = {
     "mlp": Work("model=mlp", "study.seeds=10", 2048),
     "mlp_wide": Work("model=mlp_wide", "study.seeds=1", 2048),
@@ -69,6 +71,9 @@ WORK = {
     "rmsprop": Work(
         "optimizer._target_=torch.optim.RMSprop optimizer.lr=0.001", "study.seeds=1", 2048
     ),
+    "own_mlp": Work("model._target_=stock_models.mlp", "study.seeds=1", 2048),
+    "resnet18": Work(f"{COLOUR} model=timm model.name=resnet18", FOUR_RUNS, 128),
+    "vit_192": Work(f"{COLOUR} model=vit_tiny model.depth=4 model.patch_size=8", FOUR_RUNS, 128),
 }
 
 
@@ -93,6 +98,14 @@ def write_arrays(path: Path) -> None:
     """Two targets an image, each of variance 1, so that both sides' losses compare."""
     x = np.random.default_rng(0).normal(size=(20_000, 1, 14, 14)).astype(np.float32)
     np.savez(path, x=x, y=x[:, 0, :2].sum(2) / 14**0.5)
+
+
+def write_colour_images(path: Path) -> None:
+    """Of CIFAR's size. Brighter ones are of higher classes."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=6400)
+    x = rng.integers(200, size=(len(y), 3, 32, 32)) + 6 * y[:, None, None, None]
+    np.savez(path, x=x.astype(np.uint8), y=y)
 
 
 def runs_of_sweep(words: list[str]) -> list[RunSpec]:

@@ -1,4 +1,4 @@
-"""Two models of stock layers and a Dataset, as a user would write them, for the benchmark."""
+"""Models of stock layers and a Dataset, as a user would write them, for the benchmark."""
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,14 @@ from torch.utils.data import TensorDataset
 def dataset() -> TensorDataset:
     x = torch.randn(20_000, 30)
     return TensorDataset(x, (x[:, 0] * x[:, 1] + x[:, 2] > 0).long())
+
+
+def mlp(in_features: int, num_classes: int) -> nn.Module:
+    """The default model as a user's own, which takes the plain step."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for size in (in_features, 32, 32, 32, 32, 32):
+        layers += [nn.Linear(size, 32), nn.ReLU(inplace=True), nn.Dropout()]
+    return nn.Sequential(*layers, nn.Linear(32, num_classes))
 
 
 def convnet(in_channels: int, num_classes: int) -> nn.Module:
