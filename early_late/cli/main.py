@@ -95,15 +95,15 @@ def _dispatch(arguments: list[str]) -> int:
         return _on_folders(command, flags.overrides, flags)
     if flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
         return _ask_hydra(_composer(flags.overrides, flags), flags)
-    composer = composer_for(command, flags)
-    if command == "train" and not (flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN):
-        return _load(command)(composer)
-    if "torch" not in sys.modules:  # the workers can load it while we do
-        pool.start(*([] if flags.script else PRELOADS))
     with closing(pool):
-        if command == "train":
+        if (command != "train" or flags.multirun) and "torch" not in sys.modules:
+            pool.start(*([] if flags.script else PRELOADS))  # the workers load torch while we do
+        composer = composer_for(command, flags)
+        if command != "train":
+            return _load(command)(recipe_for(command, composer, flags))
+        if flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN:
             return _load("multirun")(composer)
-        return _load(command)(recipe_for(command, composer, flags))
+        return _load(command)(composer)
 
 
 def composer_for(command: str, flags: argparse.Namespace) -> Composer:

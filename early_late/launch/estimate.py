@@ -4,6 +4,8 @@ import gc
 import time
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ from early_late.training.probe import passes_of_training, reference_examples
 from early_late.training.spec import RunSpec
 from early_late.training.trainer import Trainer
 
-START_SECONDS = 8  # for workers to import torch and load the data
+START_SECONDS = 4  # for workers to start and load the data
+# An update is a small part of a step, and making torch's first optimizer takes over a second.
+NO_OPTIMIZER: Any = SimpleNamespace(param_groups=[], zero_grad=lambda: None, step=lambda: None)
 TIMED_SECONDS = 0.2
 TIMED_INPUT_VALUES = 1_000_000  # on a CPU, a larger batch is timed on a part of it
 
@@ -81,6 +85,7 @@ def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) ->
     with process_settings(ranks.device, first.config.precision, threads):
         count = speed_ups.stack_size(loaders[0], len(light))
         trainers = [Trainer(loader.run, loader) for loader in loaders[:count]]
+        trainers[0].optimizer = NO_OPTIMIZER
         with (
             speed_ups.accelerated(trainers) as (trainer, _),
             closing(trainer.loader.training_batches(0)) as batches,
