@@ -13,6 +13,7 @@ from early_late.data import run_data
 from early_late.launch.placing import claim
 from early_late.launch.runner import StopRequest, train_runs
 from early_late.launch.speed import group_runs
+from early_late.report import figures
 
 settings.register_profile(
     "quick",
@@ -37,6 +38,13 @@ def wide_screen(monkeypatch):
     """So that no phrase that a test looks for is wrapped, here or in a subprocess."""
     monkeypatch.setenv("COLUMNS", "1000")
     monkeypatch.setattr(console, "width", 1000)
+
+
+@pytest.fixture(autouse=True)
+def quick_figures(monkeypatch):
+    """Embedding fonts and filling pixels take half of a report's time. Subprocesses do both."""
+    monkeypatch.setitem(figures.STYLE, "pdf.fonttype", 3)
+    monkeypatch.setattr(figures, "DPI", 40)
 
 
 @pytest.fixture

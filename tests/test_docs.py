@@ -75,6 +75,8 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         for split in ("train", "val"):
             write_images(f"imagenet/{split}", 4)
         words += ["dataset.image_size=32", "model.depth=1"]
+    if "model.name=" in command:
+        words.append("batch_size=16")
     if "vit.pth" in command:
         small = ["dataset.root=imagenet", "dataset.image_size=32", "model.depth=1"]
         model = trainer_of(prepared("experiment=paper_basic", *small)).model

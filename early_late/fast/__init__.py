@@ -1,1 +1,1 @@
-"""Quicker ways to train on a CPU. Everything works without this folder."""
+"""Quicker ways to train. Everything works without this folder."""

@@ -28,14 +28,14 @@ def start(*preloads: str) -> subprocess.Popen:
     return _process
 
 
-def submit(folder: Path, fork: bool) -> subprocess.Popen:
+def submit(folder: Path, work: str, fork: bool) -> subprocess.Popen:
     """Launch the multirun in this folder. With `fork`, its workers are copies of that process.
 
     They then have its modules, and wait for the next multirun.
     """
     process = start()
     assert process.stdin
-    request = {"folder": str(folder), "fork": fork}
+    request = {"folder": str(folder), "work": work, "fork": fork}
     with suppress(BrokenPipeError):  # the caller sees that the process has ended
         process.stdin.write(f"{json.dumps(request)}\n".encode())
     return process

@@ -68,8 +68,9 @@ def launch(
     ]
     for job in jobs:
         (folder / f"{job.number}.job").write_bytes(pickle.dumps(job))
+    name = f"{work.__module__}:{work.__name__}"
     with StopRequest() as stop, progress_bar() as bar:
-        supervisor = _Supervisor(jobs, work, launcher, folder, stop, bar, title)
+        supervisor = _Supervisor(jobs, name, launcher, folder, stop, bar, title)
         supervisor.run()
     failed = [job for job in jobs if supervisor.error_of(job)]
     for job in failed:
@@ -83,7 +84,7 @@ def launch(
 @dataclass
 class _Supervisor:
     jobs: list[Job]
-    work: Callable
+    work: str  # the function, by its name
     launcher: Launcher
     folder: Path
     stop: StopRequest
@@ -113,7 +114,7 @@ class _Supervisor:
 
     def _launch(self, batch: list[Job]) -> None:
         self._write_config(batch)
-        process = pool.submit(self.folder, self.launcher.forks)
+        process = pool.submit(self.folder, self.work, self.launcher.forks)
         try:
             import_module("early_late.report.write")  # every command ends in a report
             self._wait(batch, process)
@@ -136,7 +137,7 @@ class _Supervisor:
             "defaults": [{"override hydra/job_logging": "none"}, "_self_"],
             "job": 0,
             "folder": str(self.folder),
-            "work": f"{self.work.__module__}:{self.work.__name__}",
+            "work": self.work,
             "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "hydra": {
                 "job": {"name": "early-late"},

@@ -55,7 +55,9 @@ def main(preloads: list[str]) -> None:
     while True:
         request = requests.get()
         _log_to(request["folder"])
-        set_start_method("fork" if request["fork"] else "loky", force=True)
+        if request["fork"]:
+            pkgutil.resolve_name(request["work"])  # imported once, for all workers
+            set_start_method("fork", force=True)
         sys.argv[1:] = ["--multirun", "--config-path", request["folder"], "hydra/launcher=chosen"]
         hydra.main(config_name="launch", version_base="1.3")(run_job)()
         if not request["fork"]:
