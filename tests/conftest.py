@@ -1,3 +1,4 @@
+import copy
 import sys
 import tarfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from early_late.base.console import console
 from early_late.cli import main as cli
+from early_late.config.compose import Composer
 from early_late.data import run_data
 from early_late.launch.placing import claim
 from early_late.launch.runner import StopRequest, train_runs
@@ -41,10 +43,27 @@ def wide_screen(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_figures(monkeypatch):
-    """Embedding fonts and filling pixels take half of a report's time. Subprocesses do both."""
+def less_waiting(monkeypatch):
+    """Rough figures and time estimates. The tests that start a subprocess get the real ones."""
+    monkeypatch.setattr("early_late.launch.estimate.TIMED_SECONDS", 0)
     monkeypatch.setitem(figures.STYLE, "pdf.fonttype", 3)
     monkeypatch.setattr(figures, "DPI", 40)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def composing_once():
+    """Hydra takes a tenth of a second, and many tests have the same overrides and no own files."""
+    compose, known = Composer.raw.func, {}
+
+    def raw(composer):
+        if composer.config_dir or composer.config_name or "pretrained" in str(composer.overrides):
+            return compose(composer)
+        key = tuple(composer.overrides)
+        if key not in known:
+            known[key] = compose(composer)
+        return copy.deepcopy(known[key])
+
+    Composer.raw.func = raw
 
 
 @pytest.fixture

@@ -76,7 +76,9 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
             write_images(f"imagenet/{split}", 4)
         words += ["dataset.image_size=32", "model.depth=1"]
     if "model.name=" in command:
-        words.append("batch_size=16")
+        words += (
+            ["batch_size=4", "dataset.image_size=32"] if "photos" in command else ["batch_size=4"]
+        )
     if "vit.pth" in command:
         small = ["dataset.root=imagenet", "dataset.image_size=32", "model.depth=1"]
         model = trainer_of(prepared("experiment=paper_basic", *small)).model

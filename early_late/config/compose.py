@@ -58,8 +58,14 @@ class Composer:
             return hydra.compose(name, [*overrides, "adapted=defaults"], return_hydra_config=True)
 
     def config(self, settings: dict[str, Any] | None = None) -> CommandConfig:
+        return self._with(dict(settings)) if settings else copy.deepcopy(self._plain)
+
+    @cached_property
+    def _plain(self) -> CommandConfig:
+        return self._with({})
+
+    def _with(self, settings: dict[str, Any]) -> CommandConfig:
         """Only a setting that chooses other YAML files makes Hydra compose again."""
-        settings = dict(settings or {})
         chosen = [key for key in settings if key in COMPOSED_KEYS or key.endswith("._target_")]
         raw = self._choosing({key: settings.pop(key) for key in chosen}).raw
         settings = dict.fromkeys(overruling(self._overridden) + overruling(settings)) | settings

@@ -350,7 +350,7 @@ def test_predictions_give_the_recorded_accuracy_and_an_edited_model_is_refused(r
             == arrays["test_labels"]
         )
     assert 100 * hits.mean() == pytest.approx(summary("out")["test_accuracy"], abs=0.03)
-    monkeypatch.setattr(torch.Tensor, "relu", torch.Tensor.tanh)
+    monkeypatch.setattr(torch.Tensor, "relu_", torch.Tensor.tanh)
     with pytest.raises(UserError, match="no longer computes"):
         load_run("out")
 

@@ -122,6 +122,7 @@ def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
     """As scripts/kill_sweep.py, but every kill waits for training to be under way."""
     script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
     folder = Path("killed")
+    script["SWEEP"].append("gde.points=3")
 
     def logs():
         return "".join(log.read_text() for log in sorted(folder.glob("runs/*/train.log")))

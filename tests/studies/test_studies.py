@@ -115,7 +115,7 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(run):
 
 def test_a_sweep_and_its_extension(run, refused):
     sweep = ["sweep", *SMALL, "output_dir=my sweep é"]
-    run(*sweep, "study.seeds=2", "study.values=[1]")
+    run(*sweep, "study.seeds=2", "study.values=[1]", "hydra.launcher.n_jobs=1")
     printed = run(*sweep, "study.seeds=3", "study.values=[1,2]")
     assert "6 runs to train, 6 already done" in printed
     folder = Path("my sweep é")
