@@ -241,7 +241,7 @@ class MLPStack:
     def _times_shared(self, stacked: Tensor, shared: Tensor, out: Tensor) -> None:
         # One tall product pays in oneDNN. Other libraries gain little from it, and more often
         # round it differently from a lone member's.
-        if self.use_onednn:
+        if self.use_onednn and len(shared) == 1:
             torch.mm(stacked.flatten(0, 1), shared[0], out=out.flatten(0, 1))
         else:
             torch.bmm(stacked, shared.expand(len(stacked), -1, -1), out=out)

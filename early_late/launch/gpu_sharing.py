@@ -47,7 +47,7 @@ def memory_needed(run: RunSpec) -> int:
 
     def note(tensor: Tensor) -> Tensor:
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-            kept.append(tensor.nbytes)
+            kept.append(tensor.numel() * tensor.element_size())
         return tensor.detach()
 
     model = model_of(run.config, data)

@@ -1,5 +1,6 @@
 """What makes a GPU slow, counted without one: operations, and copies that are waited for."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import torch
 from helpers import TINY, first_batch, plan_of, prepared, train_in, trainer_of, write_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from early_late.fast import stacking
 from early_late.fast.mlp_stack import MLPStack
 from early_late.launch.gpu_sharing import PROCESS_BYTES, memory_needed, with_shared_gpus
 from early_late.launch.launcher import Launcher
@@ -59,7 +61,13 @@ def test_the_default_sweep_takes_under_400_000_operations():
 
 
 @pytest.mark.usefixtures("stacks_as_on_a_gpu")
-def test_seeds_that_share_a_stack_get_their_own_results():
+@pytest.mark.parametrize("library", ["default", "onednn"])  # a cluster's job may land on a CPU
+def test_seeds_that_share_a_stack_get_their_own_results(monkeypatch, library):
+    monkeypatch.setattr("early_late.fast.mlp_stack.onednn_products", nullcontext)
+    monkeypatch.setattr("early_late.fast.stacking.stack_size", lambda loader, count: count)
+    monkeypatch.setattr(
+        stacking, "_passing_library", lambda x: stacking.may_stack(x.run) and library
+    )
     arms = [prepared(*TINY, f"schedule={name}", "label_smoothing=0.1") for name in ("none", "late")]
     runs = [arm.with_seed(seed, probe=True) for arm in arms for seed in (0, 1)]
     [job] = ONE_GPU.group(runs)
