@@ -2,8 +2,8 @@
 
     python scripts/benchmark.py [--parts sweep train probe ...] [--work mlp cnn ...]
 
-Both sides have the same model, data, steps and evaluations. It needs the dev extra, and takes about
-40 minutes. Run it on an idle machine, and read the ratios rather than the seconds.
+Both sides have the same model, data, steps and evaluations. It needs the dev extra, and takes an
+hour or two. Run it on an idle machine, and read the ratios rather than the seconds.
 """
 
 import argparse
