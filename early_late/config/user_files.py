@@ -4,6 +4,7 @@ Given the originals, Hydra would ignore a config.yaml, miss a header behind a by
 take `schedule: late` for a value.
 """
 
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ def read_primary(folder: Path, name: str | None) -> dict[str, Any]:
     """The whole config that `--config-name` names. A folder need not have a config.yaml."""
     if not folder.is_dir():
         raise UserError(f"The config folder {folder} does not exist.")
-    wanted = folder / (name or "config").removesuffix(".yaml").removesuffix(".yml")
+    wanted = folder / re.sub(r"(?i)\.ya?ml$", "", name or "config")
     path = _yaml_files(wanted.parent).get(wanted.name)
     if path is None and wanted != folder / "config":
         raise UserError(f"There is no {wanted}.yaml. Check --config-name.")

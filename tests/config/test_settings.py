@@ -298,3 +298,8 @@ def test_a_pipe_that_closes_early_loses_nothing():
         process.stdout.close()
     assert process.returncode == 0
     assert len(pd.read_csv("out/epochs.csv")) == 3
+
+
+def test_a_config_is_found_whatever_the_case_of_its_suffix():
+    write("conf/mine.YAML", "epochs: 7")
+    assert Composer([], Path("conf"), "mine.YAML").config().epochs == 7
