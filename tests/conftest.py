@@ -44,7 +44,8 @@ def wide_screen(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def less_waiting(monkeypatch):
-    """Rough figures and time estimates. The tests that start a subprocess get the real ones."""
+    """Rough figures and estimates, and no waiting for the disk. A subprocess gets the real ones."""
+    monkeypatch.setattr("os.fsync", lambda file: None)
     monkeypatch.setattr("early_late.launch.estimate.TIMED_SECONDS", 0)
     monkeypatch.setitem(figures.STYLE, "pdf.fonttype", 3)
     monkeypatch.setattr(figures, "DPI", 40)

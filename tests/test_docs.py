@@ -29,9 +29,8 @@ BLOCKS = re.findall(BLOCK, TEXT)
 FILE_BLOCKS = {m[1]: code for _, code in BLOCKS if (m := re.match(r"# (\S+\.(?:py|yaml))\n", code))}
 PROGRAMS = [code for kind, code in BLOCKS if kind == "python" and code not in FILE_BLOCKS.values()]
 SHELL = "\n".join(code for kind, code in BLOCKS if kind == "sh").replace("\\\n", " ")
-COMMANDS = sorted(
-    set(re.findall(r"(?:^early-late|^scripts/run.sh|-m early_late) ([^#\n]*)", SHELL, re.M))
-)
+WRITTEN = re.findall(r"(?:^early-late|^scripts/run.sh|-m early_late) ([^#\n]*)", SHELL, re.M)
+COMMANDS = sorted({" ".join(command.split()) for command in WRITTEN})
 
 
 def write_reviews_and_encoder(name):
