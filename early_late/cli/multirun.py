@@ -78,7 +78,12 @@ def _jobs(composer: Composer) -> Iterator[tuple[Composer, list[int]]]:
             raise UserError(f"A multirun takes up to {MAX_RUNS:,} runs. Sweep fewer values.")
         for more, file_seeds in _by_config(in_files).items():
             whole = replace(job, overrides=[*more, *overrides]) if more else job
-            yield whole, own_seeds or file_seeds
+            seeds = own_seeds or file_seeds
+            if seeds and whole.keys_following_seed():
+                for seed in seeds:
+                    yield replace(whole, overrides=[*whole.overrides, f"seed={seed}"]), []
+            else:
+                yield whole, seeds
 
 
 def _by_config(jobs: list[list[str]]) -> dict[tuple[str, ...], list[int]]:

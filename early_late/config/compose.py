@@ -25,7 +25,15 @@ from early_late.config import CONF, GROUPS, WITH_CUSTOM, packaged_options, user_
 from early_late.config.adapted import adapted_defaults
 from early_late.config.messages import UNSUPPORTED, plain_errors
 from early_late.config.overrides import key_of, make_override
-from early_late.config.schema import MAX_RUNS, MISSING, PARTS, CommandConfig, overruling
+from early_late.config.schema import (
+    COMMAND_KEYS,
+    MAX_RUNS,
+    MISSING,
+    PARTS,
+    CommandConfig,
+    flatten,
+    overruling,
+)
 
 # Without its types, so that a part's YAML file may add options. typed_config checks the types.
 ConfigStore.instance().store(name="schema", node=CommandConfig().as_tree())
@@ -84,6 +92,13 @@ class Composer:
         if "schedule" in keys and any(map(self._is_set, SCHEDULE_KEYS)):
             values["schedule"] = self.config().schedule.name
         return values
+
+    def keys_following_seed(self) -> list[str]:
+        """A run's keys that change with its seed, as after dataset.split_seed=${seed}."""
+        own = flatten(self._plain.as_tree())
+        other = flatten(self.config({"seed": self._plain.seed + 1}).as_tree())
+        changed = [key for key in own if repr(own[key]) != repr(other[key])]
+        return [key for key in changed if key not in ("seed", *COMMAND_KEYS)]
 
     def swept_in_files(self) -> list[str]:
         """The sweeps under hydra.sweeper.params, as overrides. A real override wins over one."""

@@ -40,6 +40,11 @@ class TrainerRecipe(Recipe):
         self.words = words
         if self.config.resume:
             raise UserError("resume=true is for a script after `--`. Our own runs always resume.")
+        if keys := composer.keys_following_seed():
+            raise UserError(
+                f"{keys[0]} follows the seed, but an arm's runs may differ in the seed alone.\n"
+                "Give it a fixed value, or use `train -m`."
+            )
         self.launcher = choose_launcher(composer.raw)
         plain = composer.config({"schedule": "none"})
         self.schedule_options = ScheduleOptions()

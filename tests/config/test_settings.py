@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import yaml
 from helpers import COMMAND, PENGUINS, TINY, plan_of, prepared, summary, write_module
 
 from early_late.config.compose import Composer
@@ -47,6 +48,21 @@ def test_a_key_that_stands_both_nested_and_in_full_is_refused(refused):
 def test_a_multirun_refuses_two_dicts_for_one_key(refused, first):
     second = "dropout={kind:input},{kind:dropout}"
     assert "dropout is given twice" in refused("train", "-m", f"dropout={first}", second)
+
+
+@pytest.mark.parametrize("seeds", [[3], [3, 4]])
+def test_a_key_follows_the_seed_in_a_multirun(run, no_launcher, seeds):
+    swept = f"seed={','.join(map(str, seeds))}"
+    run("train", "-m", *PENGUINS, "dataset.split_seed=${seed}", swept, "output_dir=out")
+    configs = [yaml.safe_load(path.read_text()) for path in Path("out").glob("*/config.yaml")]
+    assert sorted((c["seed"], c["dataset"]["split_seed"]) for c in configs) == [
+        (seed, seed) for seed in seeds
+    ]
+
+
+@pytest.mark.parametrize("command", ["sweep", "diagnose"])
+def test_a_study_refuses_a_key_that_follows_the_seed(refused, command):
+    assert "dataset.split_seed follows the seed" in refused(command, "dataset.split_seed=${seed}")
 
 
 def test_a_multirun_sweeps_one_dict_and_takes_the_last_of_two_plain_values(run):
