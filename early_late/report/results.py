@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -156,10 +157,12 @@ class Results:
         splits = {run.summary.get("evaluate_on", "") for run in self.runs} - {""}
         return " or ".join(sorted(splits)) or "held-out"
 
-    @property
+    @cached_property
     def title(self) -> str:
         models = ", ".join(sorted({arm.settings["model"] for arm in self.arms}))
-        datasets = ", ".join(sorted({arm.settings.get("dataset.name", "") for arm in self.arms}))
+        one_each = {run.identity.get("data"): run for run in self.runs}.values()
+        names = {run.folder.data_name() or run.identity.get("dataset.name", "") for run in one_each}
+        datasets = ", ".join(sorted(names))
         if datasets:
             return f"{models} on {datasets}"
         command = models if len(models) <= 35 else f"{models[:33].rsplit(maxsplit=1)[0]} …"

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,13 @@ class RunFolder:
     def metrics(self) -> list[Metric]:
         """Those that the run logs."""
         return [Metric(**metric) for metric in self.description().get("metrics", [])]
+
+    def data_name(self) -> str:
+        """The name of the user's folder or file of data. Empty if the config gives none."""
+        with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
+            dataset = yaml.safe_load((self.path / "config.yaml").read_bytes())["dataset"]
+            return Path(dataset["root"] or dataset["path"]).name.removeprefix("package:")
+        return ""
 
     def identity_hash(self) -> str:
         """That of the run as it began, even if other code has carried it on since."""

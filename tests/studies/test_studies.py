@@ -300,3 +300,9 @@ def test_choices_and_sentences_follow_a_metric_where_lower_is_better(run):
     assert verdict["gain"]["mean"] == pytest.approx(losses["none"] - losses["early"])
     assert f"{losses['early'] - losses['none']:+.4f} [" in verdict["text"][3]
     assert "accuracy" not in " ".join(verdict["text"])
+
+
+def test_a_report_names_the_file_of_data(run, no_launcher):
+    run("train", "-m", *PENGUINS, "seed=0", "gde.enabled=false", "output_dir=out")
+    run("report", "out")
+    assert "<h1>Report: mlp on penguins.csv</h1>" in Path("out/report.html").read_text()
