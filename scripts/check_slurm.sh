@@ -80,3 +80,10 @@ scancel "$(squeue -h -r -t running -o %i | head -n 1)"
 wait "$submitter" && exit 1
 [ "$(grep -c ,finished, cancelled/results.csv)/$(grep -c ,failed, cancelled/results.csv)" = 3/3 ]
 echo "A cancelled job was reported as failed, and the other one finished."
+
+script=(study.seeds=2 'study.shares=[0.5]' 'study.references=[none]' threads=1
+  -- "$venv/bin/python" "$root/scripts/benchmark_script.py")
+"$venv/bin/early-late" sweep output_dir=script_local "${script[@]}" > /dev/null
+"$venv/bin/early-late" sweep output_dir=script_cluster hydra/launcher=submitit_slurm "${script[@]}"
+cmp script_local/results.csv script_cluster/results.csv
+echo "A script's trials gave the same results through Slurm."
