@@ -79,7 +79,9 @@ def _without_baseline(results: Results) -> str:
 
 
 def _at_tuned_values(results: Results) -> list[str]:
-    """Where the baseline was tuned too, the comparison at the best values is what counts."""
+    """Where all arms ran at every value, the comparison at the best values is what counts."""
+    if results.study.get("key") != results.study.get("tune_key"):
+        return []
     changes = tuned_changes(results)
     baseline_was_tuned = any(arm in results.baselines for arm in changes)
     changes = {arm: change for arm, change in changes.items() if change.n}

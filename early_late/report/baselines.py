@@ -8,18 +8,18 @@ from early_late.store.identity import OUR_SOURCE
 MUST_BE_SHARED = ("data", "dataset.evaluate_on", OUR_SOURCE)
 
 
-def compare_with_schedule(arms: list[ArmResults], schedule: str) -> None:
-    """Each arm meets the first arm with this schedule and its own recipe.
+def compare_with_schedule(arms: list[ArmResults], schedule: str, *tuned: str) -> None:
+    """Each arm meets the first arm with this schedule and, but for `tuned` keys, its own recipe.
 
     An arm that would then be in no comparison is a control, and meets the first baseline.
     """
     references: dict[str, ArmResults] = {}
     for arm in arms:
         if arm.schedule == schedule:
-            references.setdefault(arm.recipe(), arm)
+            references.setdefault(arm.recipe(*tuned), arm)
     for arm in arms:
-        if references.get(arm.recipe()) is not arm:
-            arm.baseline = references.get(arm.recipe())
+        if references.get(arm.recipe(*tuned)) is not arm:
+            arm.baseline = references.get(arm.recipe(*tuned))
 
     in_use = [arm for arm in arms if any(other.baseline is arm for other in arms)]
     baselines = in_use or list(references.values())[:1]

@@ -67,7 +67,9 @@ def collect(
         compare_with_named(arms, baseline)
     else:
         as_listed = sorted(arms, key=lambda arm: _place_in(order, arm))
-        compare_with_schedule(as_listed, (study.get("references") or ["none"])[0])
+        tune_key = manifest.study.get("tune_key")
+        tuned = [tune_key] if tune_key and tune_key != manifest.study.get("key") else []
+        compare_with_schedule(as_listed, (study.get("references") or ["none"])[0], *tuned)
     arm_of = {run.stored_arm: arm_key(run.identity) for run in found}
     return Results(
         arms=arms,

@@ -123,6 +123,24 @@ def test_each_tuned_arm_meets_no_dropout_at_that_arms_own_choice():
     assert [row[-1] for row in tuning_table(results).rows] == ["", "+1.00", "+3.00"]
 
 
+def test_arms_that_chose_other_values_meet_the_baseline_of_their_own_recipe(run):
+    picks = []
+    for schedule, batch, lr, accuracy in (
+        ("none", 8, 1, 70),
+        ("none", 16, 2, 80),
+        ("early", 8, 3, 71),
+        ("early", 16, 4, 83),
+    ):
+        settings = {"optimizer.lr": lr, "batch_size": batch}
+        folder = RunFolder(write_run("out", schedule, 0, accuracy, **settings))
+        picks.append({"arm": arm_key(folder.description()["identity"]), "validation": [[1, 50]]})
+    Manifest({"key": "batch_size", "tune_key": "optimizer.lr"}, picks).write(Path("out"))
+    results = collect([Path("out")])
+    changes = results.changes(results.column).values()
+    assert [change.mean for change in changes if change.n] == [1, 3]
+    assert "At equal" not in run("report", "out")
+
+
 def test_runs_from_other_devices_and_versions_are_pointed_out(run):
     for seed in range(2):
         write_run("out", "none", seed, 80)
