@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs every published study, and copies what the docs show or link to into outputs/reference/.
 # Name some to run only those. It resumes, like the commands that it calls.
+# The studies on CIFAR-10 run if CIFAR10 names a folder of its images, with train/ and test/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,6 +13,13 @@ command_of() {
     language) echo sweep experiment=language study.seeds=5 ;;
     cutoff_more_seeds) echo "sweep seed=10 study.seeds=40 study.values=[1,2,3] study.references=[none]" ;;
     resnet_gde) echo sweep study=gradients experiment=resnet_gde seed=100 gde.points=12 gde.reference_size=all ;;
+    cifar_late) echo "sweep experiment=cifar_late study=late study.shares=[0.166666667]" \
+      "study.references=[standard] seed=100 study.seeds=20" ;;
+    cifar_rates) echo "sweep experiment=cifar_late study=rate study.values=[0.2,0.4,0.6] schedule=standard" \
+      "study.schedules=[standard] study.references=[standard] dataset.evaluate_on=validation seed=1000 study.seeds=3" ;;
+    cifar_cutoff) echo "sweep experiment=cifar_late study=late study.references=[standard,none] seed=100 study.seeds=3" ;;
+    cifar_early) echo "sweep experiment=cifar_early study=lr study.key=null study.values=null" \
+      "study.tune_values=[0.001,0.002,0.004] study.tune_seeds=2 seed=100 study.seeds=6" ;;
     *) echo "sweep study=$1" ;;
   esac
 }
@@ -23,15 +31,18 @@ files_of() {
     gradients) echo table.md paper_gde.png gde_parts.png ;;
     lr | grid) echo table.md "$1.png" ;;
     language) echo table.md cutoff.png ;;
+    cifar_cutoff) echo table.md paper_cutoff.png ;;
     *) echo table.md ;;
   esac
 }
 
 [ $# -gt 0 ] || set -- cutoff gradients diagnose diagnose_overfit lr rate grid warmup batch_size \
-  shape strategy late kind cutoff_more_seeds resnet_gde language diagnose_language
+  shape strategy late kind cutoff_more_seeds resnet_gde language diagnose_language \
+  ${CIFAR10:+cifar_rates cifar_late cifar_cutoff cifar_early}
 for name in "$@"; do
   from="outputs/published/$name" to="outputs/reference/$name" started=$SECONDS
   read -ra command <<< "$(command_of "$name")"
+  [[ $name != cifar_* ]] || command+=("dataset.root=${CIFAR10:?Set it to a folder of CIFAR-10}")
   scripts/run.sh "${command[@]}" "output_dir=$from"
   echo "$name took $((SECONDS - started)) s."
   mkdir -p "$to"
