@@ -1,6 +1,7 @@
 # @package _global_
 # Late stochastic depth, on a ViT that overfits 4,096 images of CIFAR-10. Give dataset.root, a
-# folder with train/ and test/, or dataset=cifar10 for torchvision's copy.
+# folder with train/ and test/. For torchvision's copy, give
+# dataset=cifar10 dataset.allow_copies=false.
 #
 # The protocol, whose commands are in scripts/reproduce.sh:
 # - The test: late, from a sixth of the run, against standard. Seeds 100 to 119, on the test split.
