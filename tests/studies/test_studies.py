@@ -218,7 +218,7 @@ class Net(nn.Sequential):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher, monkeypatch, request):
+def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher, monkeypatch):
     if launcher == "submitit_local":  # it would wait 15 s for the result of each killed job
         Path("site").mkdir()
         Path("site/sitecustomize.py").write_text(
@@ -244,8 +244,7 @@ def test_a_failed_or_killed_job_costs_no_other_and_is_retried(run, launcher, mon
     assert "out of luck" in printed
     assert "train.log" in printed
     Path("mended").touch()
-    request.getfixturevalue("no_launcher")
-    assert "2 runs to train" in run(*command)
+    assert "2 runs to train, 1 already done" in run(*command, "hydra.launcher.n_jobs=1")
 
 
 def test_local_jobs_share_the_cores(monkeypatch):

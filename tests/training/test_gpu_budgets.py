@@ -63,11 +63,12 @@ def test_the_default_sweep_takes_under_400_000_operations():
 @pytest.mark.usefixtures("stacks_as_on_a_gpu")
 @pytest.mark.parametrize("library", ["default", "onednn"])  # a cluster's job may land on a CPU
 def test_seeds_that_share_a_stack_get_their_own_results(monkeypatch, library):
-    monkeypatch.setattr("early_late.fast.mlp_stack.onednn_products", nullcontext)
-    monkeypatch.setattr("early_late.fast.stacking.stack_size", lambda loader, count: count)
-    monkeypatch.setattr(
-        stacking, "_passing_library", lambda x: stacking.may_stack(x.run) and library
-    )
+    if library == "onednn":  # only some CPUs would choose it, so its path is forced
+        monkeypatch.setattr("early_late.fast.mlp_stack.onednn_products", nullcontext)
+        monkeypatch.setattr(stacking, "stack_size", lambda loader, count: count)
+        monkeypatch.setattr(
+            stacking, "_passing_library", lambda x: stacking.may_stack(x.run) and library
+        )
     arms = [prepared(*TINY, f"schedule={name}", "label_smoothing=0.1") for name in ("none", "late")]
     runs = [arm.with_seed(seed, probe=True) for arm in arms for seed in (0, 1)]
     [job] = ONE_GPU.group(runs)
