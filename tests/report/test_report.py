@@ -108,34 +108,26 @@ def test_a_number_that_is_null_in_some_runs(run):
     assert "none, clip_grad_norm 2" in run("report", "out")
 
 
-def test_each_tuned_arm_meets_no_dropout_at_that_arms_own_choice():
+def tuned_study(key, arms):
+    """Each arm is (schedule, the learning rate that it chose, its value of `key`, accuracy)."""
     picks = []
-    for schedule, lr, cutoff, accuracy in (
-        ("none", 1, 0, 80),
-        ("early", 2, 1, 81),
-        ("early", 2, 2, 83),
-    ):
-        settings = {"optimizer.lr": lr, "schedule.cutoff_epoch": cutoff}
+    for schedule, lr, value, accuracy in arms:
+        settings = {"optimizer.lr": lr, key: value}
         folder = RunFolder(write_run("out", schedule, 0, accuracy, **settings))
         picks.append({"arm": arm_key(folder.description()["identity"]), "validation": [[1, 50]]})
-    Manifest({"tune_key": "optimizer.lr"}, picks).write(Path("out"))
-    results = collect([Path("out")])
+    Manifest({"key": key, "tune_key": "optimizer.lr"}, picks).write(Path("out"))
+    return collect([Path("out")])
+
+
+def test_each_tuned_arm_meets_no_dropout_at_that_arms_own_choice():
+    arms = [("none", 1, 0, 80), ("early", 2, 1, 81), ("early", 2, 2, 83)]
+    results = tuned_study("schedule.cutoff_epoch", arms)
     assert [row[-1] for row in tuning_table(results).rows] == ["", "+1.00", "+3.00"]
 
 
 def test_arms_that_chose_other_values_meet_the_baseline_of_their_own_recipe(run):
-    picks = []
-    for schedule, batch, lr, accuracy in (
-        ("none", 8, 1, 70),
-        ("none", 16, 2, 80),
-        ("early", 8, 3, 71),
-        ("early", 16, 4, 83),
-    ):
-        settings = {"optimizer.lr": lr, "batch_size": batch}
-        folder = RunFolder(write_run("out", schedule, 0, accuracy, **settings))
-        picks.append({"arm": arm_key(folder.description()["identity"]), "validation": [[1, 50]]})
-    Manifest({"key": "batch_size", "tune_key": "optimizer.lr"}, picks).write(Path("out"))
-    results = collect([Path("out")])
+    arms = [("none", 1, 8, 70), ("none", 2, 16, 80), ("early", 3, 8, 71), ("early", 4, 16, 83)]
+    results = tuned_study("batch_size", arms)
     changes = results.changes(results.column).values()
     assert [change.mean for change in changes if change.n] == [1, 3]
     assert "At equal" not in run("report", "out")
