@@ -42,6 +42,7 @@ KERNELS = {
 # How far outputs and gradient may be off. Products that were rounded to bf16 would be off by 3e-3.
 # With channels last, BatchNorm adds up its statistics in another order.
 TOLERANCES = {OUR_FUNCTIONS: 1e-3, ONEDNN: 1e-3, CHANNELS_LAST: 1e-2}
+BF16_TOLERANCE = 3e-2  # in bf16, torch's own kernels are 1e-2 from fp32
 
 _outcomes: dict[str, Any] = {}
 
@@ -110,6 +111,7 @@ class _Trial:
     def __init__(self, loader: Loader, notes: list[str]) -> None:
         self.run, self.notes, data = loader.run, notes, loader.data
         config = replace(self.run.config, schedule=ScheduleConfig("none"))
+        self.is_bf16 = config.precision == "bf16"
         self.is_streamed = isinstance(data.train, FileSplit)
         self.model = model_of(config, data)
         self.predict = for_prediction(self.model, config.precision, data, loader.ranks.device)
@@ -131,7 +133,8 @@ class _Trial:
             with _optional(name, self.notes), _using((*chosen, name), self.model):
                 pairs = zip(self._outputs_and_gradient(), expected, strict=True)
                 self._try_dropping_and_evaluating()
-                if all(is_close(*pair, TOLERANCES[name]) for pair in pairs):
+                tolerance = BF16_TOLERANCE if self.is_bf16 else TOLERANCES[name]
+                if all(is_close(*pair, tolerance) for pair in pairs):
                     chosen += (name,)
         # Images that are read from disk get a worker for each thread, and need them all.
         threads = None if self.is_streamed else max(1, math.ceil(sum(sizes) / VALUES_PER_THREAD))
@@ -139,9 +142,11 @@ class _Trial:
         return Tuning(chosen, threads, parts * self.run.micro_batch_size)
 
     def _promising_kernels(self, sizes: list[int]) -> list[str]:
-        if self.run.config.compile or self.run.config.precision == "bf16":
+        if self.run.config.compile:
             return []
         names = [OUR_FUNCTIONS]
+        if self.is_bf16:
+            return names
         if kernels.has_idle_avx512() and fmean(sizes) >= MIN_MEAN_VALUES_FOR_ONEDNN:
             names.append(ONEDNN)
         convolutions = [layer for layer in self.model.modules() if isinstance(layer, nn.Conv2d)]

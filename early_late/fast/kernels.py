@@ -73,7 +73,7 @@ def _softmax(scores: Tensor) -> Tensor:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
+    return is_dense and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
 
 
 @contextmanager
