@@ -200,6 +200,9 @@ class ProbeConfig:
     points: int | None = setting(
         None, "Log-spaced steps to measure at. Null: 10, or fewer if costly.", between(2, 10_000)
     )
+    every: int | None = setting(
+        None, "Measure at every so many steps, in place of `gde.points`.", POSITIVE
+    )
     batches: int | None = setting(
         None, "Mini-batches at each point. Null: 16, or fewer if costly.", between(2, 10_000)
     )

@@ -37,6 +37,8 @@ def identity_of(config: Config, unused_keys: Iterable[str]) -> Identity:
     left_out |= {f"{name}._target_" for name in PARTS if getattr(config, name)._target_ is None}
     if not config.gde.enabled:
         left_out |= {"gde.points", "gde.batches", "gde.reference_size", "gde.cosine"}
+    if not (config.gde.enabled and config.gde.every):
+        left_out.add("gde.every")
     if not (config.gde.enabled and config.gde.by_layer):
         left_out.add("gde.by_layer")
     return {key: value for key, value in flatten(config.as_tree()).items() if key not in left_out}

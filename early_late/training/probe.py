@@ -130,6 +130,8 @@ def fill_in_probe(config: Config, data: Data, model: nn.Module) -> None:
     """Afterwards a null reference_size means a sample. Epochs and batch size must be filled in."""
     gde, allowed = config.gde, SHARE_OF_WORK * passes_of_training(config, data)
     whole_set = len(data.train) / (config.batch_size or 1)
+    if gde.every:
+        gde.points = math.ceil((config.epochs or 1) * math.floor(whole_set) / gde.every)
     if type(model) is MLP and sum(p.numel() for p in model.parameters()) <= SMALL_MLP_PARAMETERS:
         allowed += SMALL_MLP_EXTRA_PASSES
         whole_set *= SMALL_MLP_WHOLE_SET_COST

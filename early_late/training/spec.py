@@ -88,6 +88,8 @@ class RunSpec:
     def probe_steps(self) -> frozenset[int]:
         if not self.config.gde.enabled:
             return frozenset()
+        if self.config.gde.every:
+            return frozenset(range(0, self.total_steps, self.config.gde.every))
         last, points = self.total_steps - 1, cast(int, self.config.gde.points)
         later = np.geomspace(max(1, last), max(1, last / 256), points - 1)
         return frozenset([0, *later.round().clip(max=last).astype(int).tolist()])
