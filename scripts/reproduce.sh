@@ -2,6 +2,7 @@
 # Runs every published study, and copies what the docs show or link to into outputs/reference/.
 # Name some to run only those. It resumes, like the commands that it calls.
 # The studies on CIFAR-10 run if CIFAR10 names a folder of its images, with train/ and test/.
+# That on Tiny ImageNet runs if TINY_IMAGENET names one, with train/ and val/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -20,6 +21,7 @@ command_of() {
     cifar_cutoff) echo "sweep experiment=cifar_late study=late study.references=[standard,none] seed=100 study.seeds=3" ;;
     cifar_early) echo "sweep experiment=cifar_early study=lr study.key=null study.values=null" \
       "study.tune_values=[0.001,0.002,0.004] study.tune_seeds=2 seed=100 study.seeds=6" ;;
+    tiny_imagenet_gde) echo sweep experiment=tiny_imagenet_gde study=gradients seed=100 study.seeds=3 ;;
     *) echo "sweep study=$1" ;;
   esac
 }
@@ -32,17 +34,19 @@ files_of() {
     lr | grid) echo table.md "$1.png" ;;
     language) echo table.md cutoff.png ;;
     cifar_cutoff) echo table.md paper_cutoff.png ;;
+    tiny_imagenet_gde) echo table.md paper_gde.png gde_parts.png layers.png ;;
     *) echo table.md ;;
   esac
 }
 
 [ $# -gt 0 ] || set -- cutoff gradients diagnose diagnose_overfit lr rate grid warmup batch_size \
   shape strategy late kind cutoff_more_seeds resnet_gde language diagnose_language \
-  ${CIFAR10:+cifar_rates cifar_late cifar_cutoff cifar_early}
+  ${CIFAR10:+cifar_rates cifar_late cifar_cutoff cifar_early} ${TINY_IMAGENET:+tiny_imagenet_gde}
 for name in "$@"; do
   from="outputs/published/$name" to="outputs/reference/$name" started=$SECONDS
   read -ra command <<< "$(command_of "$name")"
   [[ $name != cifar_* ]] || command+=("dataset.root=${CIFAR10:?Set it to a folder of CIFAR-10}")
+  [[ $name != tiny_* ]] || command+=("dataset.root=${TINY_IMAGENET:?Set it to a folder of Tiny ImageNet}")
   scripts/run.sh "${command[@]}" "output_dir=$from"
   echo "$name took $((SECONDS - started)) s."
   mkdir -p "$to"
