@@ -119,19 +119,23 @@ def test_a_loader_worker_outlives_a_signal_that_comes_as_it_starts(monkeypatch, 
 
 
 def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
-    """As scripts/kill_sweep.py, but every kill waits for training to be under way."""
+    """As scripts/kill_sweep.py, but every kill waits for an epoch to end.
+
+    A run that is stopped before its first step has nothing to resume. And the runs are long
+    enough to outlast the three kills, each of which may take a second to reach the workers.
+    """
     script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
     folder = Path("killed")
-    script["SWEEP"].append("gde.points=3")
+    script["SWEEP"] += ["gde.points=3", "epochs=12"]
 
     def logs():
         return "".join(log.read_text() for log in sorted(folder.glob("runs/*/train.log")))
 
     for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
-        before, process = logs(), script["start"](folder)
-        while logs() == before and process.poll() is None:
+        epochs, process = logs().count("\nepoch "), script["start"](folder)
+        while logs().count("\nepoch ") == epochs and process.poll() is None:
             time.sleep(0.02)
-        time.sleep(rng.uniform(0, 0.2))
+        time.sleep(rng.uniform(0, 0.1))
         assert process.poll() is None, process.communicate()[1]
         script["kill"](process, number)
     run(*script["SWEEP"], f"output_dir={folder}")
