@@ -126,6 +126,14 @@ def test_products_that_are_rounded_to_bf16_are_turned_down(monkeypatch):
     assert tuning_of(run).kernels == ("our dropout and attention",)
 
 
+def test_bf16_gets_our_attention_unless_it_differs_from_torchs(monkeypatch):
+    run = prepared(*TINY, "model=vit_micro", "precision=bf16")
+    assert tuning_of(run).kernels == ("our dropout and attention",)
+    tuning._outcomes.clear()
+    monkeypatch.setattr(kernels, "_softmax", lambda scores: scores.softmax(-1) * 0.9)
+    assert tuning_of(run).kernels == ()
+
+
 @pytest.mark.parametrize("model", ["vit_micro", "resnet_micro"])
 def test_a_tuned_run_ends_as_a_plain_one_and_resumes_exactly(model, monkeypatch):
     options = [*TINY, f"model={model}", "epochs=1", "optimizer=sgd", "optimizer.lr=0.001"]
