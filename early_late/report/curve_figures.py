@@ -93,9 +93,7 @@ def _draw_by_step(
         reading += " One arm of each schedule is drawn."
     drawing = _draw(results, arms, name, labels, reading)
     for axes in drawing.figure.axes if drawing else []:
-        axes.set_xscale("symlog", linthresh=10, linscale=0.3)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlim=(0, None), xlabel="Step (log scale)")
+        figures.step_axis(axes, arms[0].curve("gde").index)
     return drawing
 
 

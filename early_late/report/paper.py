@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name
+from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name, step_axis
 from early_late.report.results import Results
 
 CUTOFF = "schedule.cutoff_epoch"
@@ -45,7 +44,7 @@ PAPER_CUTOFFS = {
     ),
 }
 # Read from the paper's plot: ViT-T at steps 100, 200, ... 3,000 of 93,600, with rate 0 and 0.1.
-PAPER_GDE_SHARES = np.arange(100, 3001, 100) / 93_600
+PAPER_GDE_STEPS = range(100, 3001, 100)
 PAPER_GDE = {
     "none": [
         *(0.3396, 0.2982, 0.2019, 0.1844, 0.1004, 0.1012, 0.0856, 0.1060, 0.0533, 0.0408),
@@ -87,7 +86,11 @@ def draw_cutoffs(results: Results) -> Drawing | None:
     theirs.index /= paper.epochs
     axes.plot(theirs, "s--", color=PAPER_COLOUR, mfc="white", ms=5, label=f"Paper: {paper.label}")
     figure.legend(loc="outside lower center")
-    _share_axis(axes, "Cutoff as a share of the run")
+    axes.set(xscale="log", xlabel="Cutoff as a share of the run (log scale)")
+    start = axes.get_xlim()[0]
+    ticks = [share for share in (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1) if share >= start]
+    axes.set_xticks(ticks, [f"{100 * share:g}%" for share in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
     over = "no dropout" if paper.reference == "none" else "the standard schedule"
     best = "Best " + results.held_out if results.at_best_epoch else results.held_out.capitalize()
     axes.set_ylabel(f"{best} accuracy: gain over\n{over} (points)")
@@ -109,29 +112,19 @@ def draw_gde(results: Results) -> Drawing | None:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     theirs, ours = figure.subplots(1, 2, sharex=True, sharey=True)
     for schedule, name in (("none", "no dropout"), ("standard", "standard dropout")):
-        theirs.plot(PAPER_GDE_SHARES, PAPER_GDE[schedule], color=COLOURS[schedule], label=name)
-    theirs.text(0.04, 0.03, "The paper's plot\nends here.", color="grey", size=8)
+        theirs.plot(PAPER_GDE_STEPS, PAPER_GDE[schedule], ".-", color=COLOURS[schedule], label=name)
     for arm, curve in curves.items():
-        by_share = curve.set_axis(curve.index / arm.total_steps)[curve.index > 0]
-        draw_mean(ours, by_share, color=COLOURS[arm.schedule], label=legend_name(arm))
+        draw_mean(ours, curve, color=COLOURS[arm.schedule], label=legend_name(arm))
     sources = {theirs: "Paper: ViT-T on ImageNet", ours: f"Here: {results.title[:35]}"}
     for axes, source in sources.items():
         axes.legend(title=source, loc="upper left", alignment="left", title_fontproperties=BOLD)
-        _share_axis(axes, "Share of the run")
+        step_axis(axes, curve.index)
     theirs.set(ylabel="Gradient direction error (0 to 1)", ylim=(0, 1.2 * theirs.get_ylim()[1]))
     seeds = [curve.shape[1] for curve in curves.values()]
     reading = (
         "Lower means that mini-batch gradients point more as the whole set's does. The paper's "
         "claim is that dropout's curve starts below the other: check that on the right, where "
-        "bands are 95% intervals. The paper's curves are read from its plot, which ends at step "
-        "3,000 of 93,600."
+        "bands are 95% intervals. The paper's curves are read from its plot, which runs from "
+        "step 100 to step 3,000 of 93,600."
     )
     return Drawing(figure, "paper_gde", caption(results, seeds, reading))
-
-
-def _share_axis(axes: Axes, name: str) -> None:
-    axes.set(xscale="log", xlabel=f"{name} (log scale)")
-    start = axes.get_xlim()[0]
-    ticks = [share for share in (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1) if share >= start]
-    axes.set_xticks(ticks, [f"{100 * share:g}%" for share in ticks])
-    axes.xaxis.set_minor_locator(NullLocator())

@@ -280,6 +280,16 @@ def test_the_papers_gde_has_the_areas_that_the_paper_reports():
     assert areas == pytest.approx([156.6, 135.3], abs=0.1)
 
 
+@pytest.mark.parametrize(("steps", "scale"), [([0, 50, 100], "linear"), ([0, 10, 100], "symlog")])
+def test_gde_is_drawn_beside_the_papers_by_step(cutoffs, steps, scale):
+    for run in cutoffs.runs:
+        run.curves["gde"] = pd.Series([0.4, 0.3, 0.2], steps)
+    theirs, ours = paper.draw_gde(cutoffs).figure.axes
+    assert theirs.get_lines()[1].get_xydata()[1].tolist() == [200, 0.1698]
+    assert ours.get_lines()[0].get_xdata().tolist() == steps
+    assert theirs.get_xscale() == ours.get_xscale() == scale
+
+
 def test_many_curves_are_drawn_as_differences_from_no_dropout(cutoffs):
     lines = {line.get_label(): line for line in draw_training(cutoffs).figure.axes[0].get_lines()}
     for name, gain in (("standard", -2), ("early, cutoff 0.3", 1)):
