@@ -26,6 +26,7 @@ from early_late.dropout.schedules import KINDS, SHAPES
 
 MAX_DEPTH = 2000
 MAX_RUNS = 10_000  # of one command
+MAX_POINTS = 10_000  # at which a run measures gradients
 # Each duration in epochs, and the share of the run that stands in where it is null.
 SHARE_KEYS = {"schedule.cutoff_epoch": "schedule.cutoff_share", "warmup_epochs": "warmup_share"}
 # Each key that overrules another, unless it is null.
@@ -198,7 +199,9 @@ class ProbeConfig:
         None, "Measure gradients. Null: in `train`, and a sweep's first seed."
     )
     points: int | None = setting(
-        None, "Log-spaced steps to measure at. Null: 10, or fewer if costly.", between(2, 10_000)
+        None,
+        "Log-spaced steps to measure at. Null: 10, or fewer if costly.",
+        between(2, MAX_POINTS),
     )
     every: int | None = setting(
         None, "Measure at every so many steps, in place of `gde.points`.", POSITIVE

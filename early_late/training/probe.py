@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from early_late.base.errors import UserError
 from early_late.base.randomness import Stream, derive, generator, seed_all
-from early_late.config.schema import Config
+from early_late.config.schema import MAX_POINTS, Config
 from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.sites import Site, nothing_dropped
@@ -130,8 +131,8 @@ def fill_in_probe(config: Config, data: Data, model: nn.Module) -> None:
     """Afterwards a null reference_size means a sample. Epochs and batch size must be filled in."""
     gde, allowed = config.gde, SHARE_OF_WORK * passes_of_training(config, data)
     whole_set = len(data.train) / (config.batch_size or 1)
-    if gde.every:
-        gde.points = math.ceil((config.epochs or 1) * math.floor(whole_set) / gde.every)
+    if gde.every and gde.enabled:
+        gde.points = _even_points(gde.every, (config.epochs or 1) * math.floor(whole_set))
     if type(model) is MLP and sum(p.numel() for p in model.parameters()) <= SMALL_MLP_PARAMETERS:
         allowed += SMALL_MLP_EXTRA_PASSES
         whole_set *= SMALL_MLP_WHOLE_SET_COST
@@ -146,6 +147,16 @@ def fill_in_probe(config: Config, data: Data, model: nn.Module) -> None:
     gde.points, gde.batches = points, batches
     if gde.reference_size is None and with_whole_set <= max(allowed, with_sample):
         gde.reference_size = "all"
+
+
+def _even_points(every: int, total_steps: int) -> int:
+    points = math.ceil(total_steps / every)
+    if not 2 <= points <= MAX_POINTS:
+        raise UserError(
+            f"gde.every={every} gives {points:,} of the 2 to {MAX_POINTS:,} points that a run may "
+            f"have. Fit it to the {total_steps:,} steps, or set gde.every=null."
+        )
+    return points
 
 
 def passes_of_training(config: Config, data: Data) -> float:

@@ -109,6 +109,21 @@ def test_the_defaults_follow_the_size_of_the_run(options, expected):
     assert (gde.points, gde.batches, gde.reference_size) == expected
 
 
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_every_takes_the_place_of_the_log_spaced_points(model):
+    run = prepared(*TINY, f"model={model}", "gde.every=8", "gde.cosine=true")  # 24 steps
+    [folder] = train_in("runs", [run])
+    rows = pd.read_csv(folder / "gradients.csv")
+    assert rows["step"].tolist() == [0, 8, 16]
+    assert rows["whole_set_cosine"].notna().tolist() == [False, True, True]
+    assert "GDE at 3 points" in describe_probe(run)[0]
+
+
+@pytest.mark.parametrize("options", ["gde.every=24", "gde.every=1 epochs=2000", "gde.every=0"])
+def test_an_interval_that_gives_too_few_or_too_many_points_is_refused(refused, options):
+    assert "gde.every" in refused("train", *TINY, *options.split())
+
+
 def test_only_a_run_that_measures_gradients_describes_that():
     run = prepared(*PENGUINS)
     [line] = describe_probe(run)
