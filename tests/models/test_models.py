@@ -104,11 +104,11 @@ def test_every_shipped_experiment_trains(run, experiment):
         options = ["dataset.root=imagenet", "dataset.cache=cache", "dataset.image_size=32"]
         options += ["epochs=1", "batch_size=2", "model.depth=2"]
         options += ["warmup_share=0.2", "schedule.cutoff_share=0.2"]
-    elif experiment.startswith("cifar"):
+    elif experiment.startswith(("cifar", "tiny_imagenet")):
         for split, count in (("train", 8), ("test", 3)):
-            write_images(f"cifar/{split}", count)
-        options = ["dataset.root=cifar", "dataset.cache=cache", "dataset.train_size=12"]
-        options += ["epochs=1", "batch_size=2"]
+            write_images(f"images/{split}", count)
+        options = ["dataset.root=images", "dataset.cache=cache", "dataset.train_size=12"]
+        options += ["epochs=1", "batch_size=2", "warmup_share=0.5", "gde.every=3"]
     elif experiment == "penguins":
         options = ["epochs=2"]
     run(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, first_batch, prepared, trainer_of
+from helpers import TINY, first_batch, prepared, trainer_of, write_images
 from PIL import Image
 from timm.data import create_transform
 
@@ -21,6 +21,17 @@ def test_the_warm_up_rises_from_zero_for_50_epochs_in_a_run_of_any_length():
     assert run.cutoff_step == steps
     rates = [run.lr_at(step) for step in range(steps + 1)]
     assert rates == pytest.approx([*np.linspace(0, 4e-3, steps), 4e-3])
+
+
+def test_the_tiny_imagenet_recipe_measures_within_the_papers_warm_up():
+    for split, count in (("train", 48), ("val", 3)):
+        write_images(f"images/{split}", count)
+    options = ["dataset.root=images", "dataset.cache=cache", "dataset.train_size=96"]
+    run = prepared("experiment=tiny_imagenet_gde", *options, "batch_size=2")
+    assert run.steps_per_epoch == 98_304 // 2048
+    assert sorted(run.probe_steps) == list(range(0, 501, 50))
+    rates = [run.lr_at(step) for step in range(501)]
+    assert rates == pytest.approx(np.linspace(0, 4e-3, 15_600)[:501], rel=1e-3)
 
 
 def test_the_recipe_is_tf32_also_on_a_gpu_with_bf16(monkeypatch):
