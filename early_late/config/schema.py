@@ -30,7 +30,7 @@ MAX_POINTS = 10_000  # at which a run measures gradients
 # Each duration in epochs, and the share of the run that stands in where it is null.
 SHARE_KEYS = {"schedule.cutoff_epoch": "schedule.cutoff_share", "warmup_epochs": "warmup_share"}
 # Each key that overrules another, unless it is null.
-OVERRULING_KEYS = SHARE_KEYS | {"max_piece_size": "accumulation_steps"}
+OVERRULING_KEYS = SHARE_KEYS | {"max_piece_size": "accumulation_steps", "gde.every": "gde.points"}
 COUNT_OR_ALL = Rule(
     "a number of examples above 0, or all",
     lambda value: value == "all" or (type(value) is int and value > 0),
@@ -200,11 +200,12 @@ class ProbeConfig:
     )
     points: int | None = setting(
         None,
-        "Log-spaced steps to measure at. Null: 10, or fewer if costly.",
+        "Log-spaced steps to measure at. Null: 10, or fewer if costly. Set alone, it clears an "
+        "inherited `gde.every`.",
         between(2, MAX_POINTS),
     )
     every: int | None = setting(
-        None, "Measure at every so many steps, in place of `gde.points`.", POSITIVE
+        None, "Measure at even intervals of so many steps instead.", POSITIVE
     )
     batches: int | None = setting(
         None, "Mini-batches at each point. Null: 16, or fewer if costly.", between(2, 10_000)
@@ -336,7 +337,7 @@ class StudyConfig:
         None,
         "Measure every seed's gradients at this many steps, with `gde.cosine`, against the whole "
         "set. Your own `gde` keys win.",
-        between(2, 10_000),
+        between(2, MAX_POINTS),
     )
     experiment: str | None = setting(None, "The recipe to use if you name none.")
 

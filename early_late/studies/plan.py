@@ -159,7 +159,9 @@ def _probe_settings(recipe: Recipe, study: StudyConfig) -> Settings:
     if not study.probe_points:
         return {}
     size = recipe.config.gde.reference_size or "all"
-    probe = {"gde.points": study.probe_points, "gde.reference_size": size, "gde.cosine": True}
+    probe: Settings = {"gde.reference_size": size, "gde.cosine": True}
+    if not recipe.config.gde.every:
+        probe["gde.points"] = study.probe_points
     own = recipe.composer.set_by_user(probe)
     return {key: value for key, value in probe.items() if key not in own}
 

@@ -198,6 +198,17 @@ def test_a_users_own_study_and_the_gradient_table(run):
     assert Path("out/gde_parts.png").exists()
 
 
+@pytest.mark.usefixtures("no_launcher")
+@pytest.mark.parametrize(("more", "steps"), [([], [0, 10, 20]), (["gde.points=2"], [0, 23])])
+def test_a_recipes_even_steps_yield_to_the_users_points_but_not_the_studys(run, more, steps):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/even.yaml").write_text("gde.every: 10\ngde.batches: 2")
+    options = ["experiment=even", "study=gradients", "study.seeds=1", *TINY[:3], *more]
+    run("sweep", "--config-dir", "conf", *options, "output_dir=out")
+    tables = Path("out").glob("runs/*/gradients.csv")
+    assert [pd.read_csv(table)["step"].tolist() for table in tables] == [steps] * 2
+
+
 FRAGILE = """
 import os, pathlib
 from torch import nn
