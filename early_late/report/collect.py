@@ -149,7 +149,8 @@ def _place_in(order: dict[str, int], arm: ArmResults) -> int:
 def _read_curves(run: RunResult) -> list[str]:
     """Fill in the run's curves. Returns a line for each file that is not whole."""
     files = {"epochs.csv": ("epoch", run.identity.get("epochs"))}
-    files["gradients.csv"] = ("step", run.summary["total_steps"] - 1)
+    steps = range(0, run.summary["total_steps"], run.identity.get("gde.every", 1))
+    files["gradients.csv"] = ("step", steps[-1])
     if run.is_trial:  # it logs at steps of its own, if at all
         files = {"gradients.csv": ("step", None)} if run.has("gradients.csv") else {}
         run.curves["test_score"] = pd.Series({1: run.summary["test_score"]})  # as of one epoch

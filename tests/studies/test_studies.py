@@ -204,7 +204,8 @@ def test_a_recipes_even_steps_yield_to_the_users_points_but_not_the_studys(run, 
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/even.yaml").write_text("gde.every: 10\ngde.batches: 2")
     options = ["experiment=even", "study=gradients", "study.seeds=1", *TINY[:3], *more]
-    run("sweep", "--config-dir", "conf", *options, "output_dir=out")
+    assert "damaged" not in run("sweep", "--config-dir", "conf", *options, "output_dir=out")
+    assert Path("out/paper_gde.png").exists()
     tables = Path("out").glob("runs/*/gradients.csv")
     assert [pd.read_csv(table)["step"].tolist() for table in tables] == [steps] * 2
 
