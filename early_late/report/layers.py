@@ -59,7 +59,8 @@ def _files_of(arm: ArmResults) -> list[Path]:
 
 def _read(path: Path) -> pd.DataFrame:
     with as_user_error(f"{path} is damaged", "\nRestore it, or delete it."):
-        return pd.read_csv(path, converters={"layer": str})[["step", "layer", "gde", "share"]]
+        table = pd.read_csv(path, dtype={"layer": str})[["step", "layer", "gde", "share"]]
+    return table.fillna({"layer": "(top level)"})  # the model's own parameters have no layer name
 
 
 def _thinned(labels: list, most: int) -> tuple[np.ndarray, list]:

@@ -72,8 +72,9 @@ class Probe:
             "reference_size": reference_size,
             "whole_set_cosine": math.nan if before is None else cosine(before, reference.gradient),
         }
-        wrapper = "model." if isinstance(self.model, Calling) else ""
-        layers = [r | {"layer": r["layer"].removeprefix(wrapper)} for r in stats.layer_rows(step)]
+        layers = stats.layer_rows(step)
+        if isinstance(self.model, Calling):  # every name starts with that wrapper's "model"
+            layers = [layer | {"layer": layer["layer"].partition(".")[2]} for layer in layers]
         return row, layers, time.monotonic() - started
 
     def look_ahead(self, step: int) -> float:

@@ -185,6 +185,16 @@ def test_a_stop_inside_a_measurement_keeps_the_cosine():
     assert_same_run(whole, *train_in("stopped", [run]))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_models_own_parameters_are_a_layer_without_a_name(run, precision):
+    options = ["model=vit_micro", "model.depth=1", "model.patch_size=7", f"precision={precision}"]
+    run("train", *TINY, *options, "gde.by_layer=true", "output_dir=out")
+    names = pd.read_csv("out/layers.csv", keep_default_na=False)["layer"]
+    assert names[:2].tolist() == ["", "patch_embed.proj"]
+    run("report", "out", "output_dir=report")
+    assert Path("report/layers.png").exists()
+
+
 def test_gde_by_layer_is_autograds_also_after_a_resume_and_is_drawn(run):
     spec = prepared(*PENGUINS, "schedule=none", "gde.by_layer=true", "gde.reference_size=all")
     trainer = trainer_of(spec)
