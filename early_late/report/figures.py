@@ -102,7 +102,7 @@ def draw_mean(axes: Axes, curve: pd.DataFrame, band: bool = True, **style: Any) 
 def step_axis(axes: Axes, steps: pd.Index) -> None:
     """Linear up to the last of these steps if they are evenly spaced, and otherwise logarithmic."""
     if steps.diff().nunique() == 1:
-        axes.set(xlim=(0, steps[-1]), xlabel="Step")
+        axes.set(xlim=(0, 1.04 * steps[-1]), xlabel="Step")
     else:
         axes.set_xscale("symlog", linthresh=10, linscale=0.3)
         axes.xaxis.set_major_formatter("{x:g}")
