@@ -53,4 +53,5 @@ for name in "$@"; do
   for file in $(files_of "$name"); do
     cp "$from/$file" "$to/"
   done
+  [[ $name != tiny_* ]] || .venv/bin/python scripts/gde_by_step.py "$from" > "$to/by_step.md"
 done

@@ -70,10 +70,10 @@ def test_commands_run(run, monkeypatch, tmp_path, command):
         y=np.random.default_rng(1).normal(size=(40, 1, 4, 4)),
     )
     words = shlex.split(command)
-    if "imagenet" in command:
+    if root := re.search(r"dataset.root=(\S*imagenet)", command):
         for split in ("train", "val"):
-            write_images(f"imagenet/{split}", 4)
-        words += ["dataset.image_size=32", "model.depth=1"]
+            write_images(f"{root[1]}/{split}", 4)
+        words += ["dataset.image_size=32", "dataset.train_size=null", "model.depth=1"]
     if "model.name=" in command:
         words += (
             ["batch_size=4", "dataset.image_size=32"] if "photos" in command else ["batch_size=4"]
