@@ -87,13 +87,14 @@ def one_for_each_schedule(arms: list[ArmResults]) -> list[ArmResults]:
 def _draw_by_step(
     results: Results, name: str, labels: dict[str, str], reading: str
 ) -> Drawing | None:
-    arms = list(_curves(results.arms, "gde"))
+    curves = _curves(results.arms, "gde")
+    arms = list(curves)
     if len(arms) > FEW_ARMS:
         arms = one_for_each_schedule(arms)
         reading += " One arm of each schedule is drawn."
     drawing = _draw(results, arms, name, labels, reading)
-    for axes in drawing.figure.axes if drawing else []:
-        figures.step_axis(axes, arms[0].curve("gde").index)
+    if drawing:
+        figures.step_axes(drawing.figure, (curves[arm] for arm in arms))
     return drawing
 
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -99,14 +100,16 @@ def draw_mean(axes: Axes, curve: pd.DataFrame, band: bool = True, **style: Any) 
         axes.fill_between(mean.index, low, high, color=style["color"], alpha=0.2, lw=0)
 
 
-def step_axis(axes: Axes, steps: pd.Index) -> None:
-    """Linear up to the last of these steps if they are evenly spaced, and otherwise logarithmic."""
-    if steps.diff().nunique() == 1:
-        axes.set(xlim=(0, 1.04 * steps[-1]), xlabel="Step")
-    else:
-        axes.set_xscale("symlog", linthresh=10, linscale=0.3)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlim=(0, None), xlabel="Step (log scale)")
+def step_axes(figure: Figure, curves: Iterable[pd.DataFrame]) -> None:
+    """Linear up to the curves' last step if their steps are even, and otherwise logarithmic."""
+    steps = pd.concat(curves).index.unique().sort_values()
+    for axes in figure.axes:
+        if steps.diff().nunique() == 1:
+            axes.set(xlim=(0, 1.04 * steps[-1]), xlabel="Step")
+        else:
+            axes.set_xscale("symlog", linthresh=10, linscale=0.3)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.set(xlim=(0, None), xlabel="Step (log scale)")
 
 
 def draw_intervals(axes: Axes, rows: list[tuple[str, float, float, str]]) -> None:

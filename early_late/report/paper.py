@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name, step_axis
+from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name, step_axes
 from early_late.report.results import Results
 
 CUTOFF = "schedule.cutoff_epoch"
@@ -118,7 +118,7 @@ def draw_gde(results: Results) -> Drawing | None:
     sources = {theirs: "Paper: ViT-T on ImageNet", ours: f"Here: {results.title[:35]}"}
     for axes, source in sources.items():
         axes.legend(title=source, loc="upper left", alignment="left", title_fontproperties=BOLD)
-        step_axis(axes, curve.index)
+    step_axes(figure, curves.values())
     theirs.set(ylabel="Gradient direction error (0 to 1)", ylim=(0, 1.2 * theirs.get_ylim()[1]))
     seeds = [curve.shape[1] for curve in curves.values()]
     reading = (

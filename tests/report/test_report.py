@@ -290,6 +290,15 @@ def test_gde_is_drawn_beside_the_papers_by_step(cutoffs, steps, scale):
     assert theirs.get_xscale() == ours.get_xscale() == scale
 
 
+def test_even_steps_are_drawn_to_the_end_of_the_longest_arm(cutoffs):
+    for arm in cutoffs.arms:
+        last = 200 if arm.schedule == "standard" else 100
+        for run in arm.finished.values():
+            run.curves["gde"] = pd.Series(0.3, range(0, last + 1, 50))
+    axes = draw_gradients(cutoffs).figure.axes[0]
+    assert axes.get_xscale() == "linear" and axes.get_xlim()[1] > 200
+
+
 def test_many_curves_are_drawn_as_differences_from_no_dropout(cutoffs):
     lines = {line.get_label(): line for line in draw_training(cutoffs).figure.axes[0].get_lines()}
     for name, gain in (("standard", -2), ("early, cutoff 0.3", 1)):
