@@ -78,7 +78,7 @@ def prepare(
             check_fit(config, data, task, model)
     prepare_parts.fill_in_optimizer(config, model, data)
     prepare_parts.check_optimizer(config, model)
-    fill_in_probe(config, data, model)
+    fill_in_probe(config, data, model, epochs * steps_per_epoch)
     if is_pretrained(config.model):
         notes.append(_describe_finetuning(config))
     if config.ema_decay:

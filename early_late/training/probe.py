@@ -128,12 +128,12 @@ class Probe:
         return torch.cat([as_real(p.detach()).flatten().cpu() for p in self.model.parameters()])
 
 
-def fill_in_probe(config: Config, data: Data, model: nn.Module) -> None:
+def fill_in_probe(config: Config, data: Data, model: nn.Module, total_steps: int) -> None:
     """Afterwards a null reference_size means a sample. Epochs and batch size must be filled in."""
     gde, allowed = config.gde, SHARE_OF_WORK * passes_of_training(config, data)
     whole_set = len(data.train) / (config.batch_size or 1)
     if gde.every and gde.enabled:
-        gde.points = _even_points(gde.every, (config.epochs or 1) * math.floor(whole_set))
+        gde.points = _even_points(gde.every, total_steps)
     if type(model) is MLP and sum(p.numel() for p in model.parameters()) <= SMALL_MLP_PARAMETERS:
         allowed += SMALL_MLP_EXTRA_PASSES
         whole_set *= SMALL_MLP_WHOLE_SET_COST
