@@ -9,17 +9,13 @@ from pathlib import Path
 import pandas as pd
 
 from early_late.report.collect import collect
+from early_late.report.gradient_tables import GDE_PARTS
 from early_late.report.paper import PAPER_GDE, PAPER_GDE_STEPS
 from early_late.report.results import ArmResults
 from early_late.report.tables import Table
 from early_late.studies.statistics import over_seeds
 
-PARTS = {
-    "gdv": "GDV",
-    "whole_set_norm": "Norm",
-    "gradient_noise": "Noise",
-    "whole_set_cosine": "Cosine",
-}
+PARTS = {"gdv": "GDV"} | {column: name for column, name in GDE_PARTS.items() if column != "gde"}
 
 
 def beside_the_paper(none: ArmResults, standard: ArmResults) -> Table:
