@@ -2,9 +2,7 @@
 
 import warnings
 
-# Hydra 1.4, which Python 3.14 needs, deprecates three things for which 1.3 has no alternative.
+# A `_target_` may be any code of the user's, so we can give Hydra no list of the allowed ones.
 warnings.filterwarnings(
-    "ignore",
-    message="(?s).*(version_base parameter is deprecated|execution.whitelist|replace=True)",
-    module=r"early_late\.|hydra\._internal\.callbacks",
+    "ignore", message="(?s).*execution.whitelist", module=r"early_late\.|hydra\._internal\."
 )

@@ -156,7 +156,7 @@ def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> int:
             passed += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
     with composer.hydra_arguments() as (folder, name, overrides):
         sys.argv[1:] = [*overrides, *passed]
-        hydra.main(str(folder), name, version_base="1.3")(lambda config: None)()
+        hydra.main(str(folder), name)(lambda config: None)()
     return 0
 
 

@@ -62,7 +62,8 @@ class Composer:
             defaults = adapted_defaults(raw)
             if not defaults:
                 return raw
-            ConfigStore.instance().store("defaults", defaults, "adapted", package="_global_")
+            store = ConfigStore.instance().store
+            store("defaults", defaults, "adapted", package="_global_", replace=True)
             return hydra.compose(name, [*overrides, "adapted=defaults"], return_hydra_config=True)
 
     def config(self, settings: dict[str, Any] | None = None) -> CommandConfig:
@@ -148,7 +149,7 @@ class Composer:
         with (
             self.hydra_arguments() as (folder, name, overrides),
             patch.object(GlobalHydra.instance(), "hydra", None),  # the caller's own, if it has one
-            hydra.initialize_config_dir(str(folder), job_name="train", version_base="1.3"),
+            hydra.initialize_config_dir(str(folder), job_name="train"),
         ):
             yield name, overrides
 

@@ -59,7 +59,7 @@ def main(preloads: list[str]) -> None:
             pkgutil.resolve_name(request["work"])  # imported once, for all workers
             set_start_method("fork", force=True)
         sys.argv[1:] = ["--multirun", "--config-path", request["folder"], "hydra/launcher=chosen"]
-        hydra.main(config_name="launch", version_base="1.3")(run_job)()
+        hydra.main(config_name="launch")(run_job)()
         if not request["fork"]:
             return
 

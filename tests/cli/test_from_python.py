@@ -55,7 +55,7 @@ def test_the_study_of_a_function_has_its_paired_differences_and_leaves_no_trace(
 
     before = dict(matplotlib.rcParams)
     caplog.set_level(logging.INFO)
-    with hydra.initialize_config_dir(str(Path.cwd()), version_base=None):  # the user's own Hydra
+    with hydra.initialize_config_dir(str(Path.cwd())):  # the user's own Hydra
         study = early_late.sweep(
             train, "study.seeds=3", "study.shares=[0.1,0.5]", higher_is_better=False
         )

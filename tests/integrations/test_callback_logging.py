@@ -87,7 +87,7 @@ class Busy(Classifier):
         return {"loss": loss}
 
 
-# Python 3.14's default would pickle the dataset for a worker, which fails on a torch.Generator.
+# Python's default would pickle the dataset for a worker, which fails on a torch.Generator.
 multiprocessing.set_start_method("fork", force=True)
 
 
