@@ -63,7 +63,6 @@ def train_study(recipe: Recipe) -> Path | None:
         runs = _final_runs(folder, arms)
         folder.record(runs, picks)
         recipe.train(runs, "Training")
-        folder.record(runs, picks)  # a script may have named its metric only now
     return folder.path
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from early_late.base.console import short
 from early_late.base.errors import UserError
 from early_late.config.compose import Composer, output_dir_of
 from early_late.store.identity import Identity
@@ -60,9 +61,10 @@ class Recipe(ABC):
         """For a step that cannot do without any of its runs."""
         self.train(runs, title)
         if failed := [run.folder for run in runs if not run.folder.is_final()]:
+            opening = "A run failed" if len(failed) == 1 else f"{len(failed)} runs failed, such as"
             raise UserError(
-                f"{len(failed)} runs failed, such as: {failed[0].summary().get('error')}\n"
-                f"See {failed[0].log}. The same command retries them."
+                f"{opening}: {failed[0].summary().get('error')}\n"
+                f"See {short(failed[0].log)}. The same command tries again."
             )
 
     def check_plan(self, folder: Path) -> None:  # noqa: B027

@@ -87,14 +87,16 @@ def test_a_crash_costs_no_other_trial_and_words_arrive_unchanged(run):
     ("middle", "end", "words"),
     [
         ("", "", "reported nothing"),
+        ("assert False, 'out of luck'", REPORT, "AssertionError: out of luck"),
         ("", "trial.report(trial.seed, higher_is_better=True)", "never read trial.rate"),
         ("open('best.pt', 'w').close(); open('best.pt').close()", REPORT, "trial.output_dir"),
     ],
 )
 def test_a_script_that_cannot_be_studied_is_told_after_its_first_trial(run, middle, end, words):
     options = [*SMALL, "hydra.launcher.n_jobs=2"]
-    assert words in run("sweep", *options, *script(middle, end), code=1)
-    assert len(statuses()) == 1
+    for again in ([], ["resume=true"]):
+        assert words in run("sweep", *options, *again, *script(middle, end), code=1)
+        assert len(statuses()) == 1
 
 
 @pytest.mark.parametrize(
@@ -148,9 +150,12 @@ def test_ctrl_c_ends_the_scripts_and_an_edit_starts_anew(run):
     assert statuses() == ["finished"] * 4 and list(Path("out/earlier_reports/1/runs").iterdir())
 
 
-def test_a_script_gets_a_verdict(run):
+def test_a_script_gets_a_verdict_in_its_own_direction_also_after_a_first_crash(run):
     options = ["diagnose.max_runs=10", "diagnose.lr_factors=[]", "output_dir=out"]
-    printed = run("diagnose", *options, *script(end=REPORT.replace("0.01", "0.0001")))
+    crash_once = "if not os.path.exists('tried'): open('tried', 'w'); sys.exit(3)\n"
+    loss = REPORT.replace("0.01", "0.0001").replace("(score", "(-score").replace("True", "False")
+    assert "exited with 3" in run("diagnose", *options, *script(crash_once, loss), code=1)
+    printed = run("diagnose", *options, *script(crash_once, loss))
     verdict = json.loads(Path("out/verdict.json").read_text())
     assert (verdict["regime"], verdict["schedule"]) == ("underfitting", "early")
     assert verdict["gain"]["mean"] == pytest.approx(verdict["rate"], abs=1e-3)

@@ -68,7 +68,7 @@ class LoopRecipe(Recipe):
         self.template = TrialSpec({}, name, [*must_read, *(["lr_factor"] if tunes_lr else [])])
         self.label, self.identity = folder_name(name), {"command": name}
         self.metric = score_metric(higher_is_better=True)  # until a trial says otherwise
-        self.seconds: list[float] = []  # of the trials that we have seen
+        self.seconds: list[float] = []  # of the stored trials
         self.sizes: dict[str, int] = {}  # of the splits
 
     def prepare(self, settings: Settings) -> TrialSpec:
@@ -107,14 +107,13 @@ class LoopRecipe(Recipe):
             if not self.config.resume and not self._stored_scores_hold(folder):
                 _put_aside(folder)
             if not self._stored(folder):  # alone, so that a mistake shows before the others start
-                self.train([first], "A first trial")
-                if first.folder.summary().get("exit_code") == 0:
-                    raise UserError(first.folder.summary()["error"])
-                if self.is_parallel and first.folder.summary().get("read_back"):
-                    self._repeat([first], folder)  # a cache is written once, a checkpoint again
-            if not self.seconds:
-                for run in self._stored(folder):
-                    self._learn_from(run)
+                self.train_or_raise([first], "A first trial")
+            stored = self._stored(folder)
+            if self.is_parallel and len(stored) == 1 and stored[0].folder.summary()["read_back"]:
+                self._repeat(stored, folder)  # a cache is written once, a checkpoint again
+            self.seconds = [run.folder.summary()["seconds"] for run in stored]
+            if self.template.command:  # a script names its metric when it reports
+                [self.metric] = stored[0].folder.metrics()
             yield
 
     def train(self, runs: list[TrialSpec], title: str) -> None:
@@ -124,8 +123,6 @@ class LoopRecipe(Recipe):
             run.claim()
         if pending:
             self.run_trials(pending, title)
-        for run in pending:
-            self._learn_from(run)
 
     def run_trials(self, runs: list[TrialSpec], title: str) -> None:
         raise NotImplementedError
@@ -140,10 +137,6 @@ class LoopRecipe(Recipe):
                 f"{len(scores)}. Score the same examples in every trial."
             )
         return scores
-
-    def _learn_from(self, run: TrialSpec) -> None:
-        if run.folder.is_final():
-            self.seconds.append(run.folder.summary()["seconds"])
 
     def _stored(self, folder: Path) -> list[TrialSpec]:
         runs = []
@@ -256,12 +249,6 @@ class ScriptRecipe(LoopRecipe):
     def run_trials(self, runs: list[TrialSpec], title: str) -> None:
         self.launcher.check_available()
         launch([[run] for run in runs], run_script, self.launcher, title)
-        if len(runs) == 1 and runs[0].folder.summary().get("exit_code"):
-            say(runs[0].folder.summary()["error"])  # at once, since the others may crash too
-
-    def _learn_from(self, run: TrialSpec) -> None:
-        super()._learn_from(run)
-        self.metric = next(iter(run.folder.metrics()), self.metric)
 
 
 def _fit_to_trials(study: StudyConfig, composer: Composer) -> None:

@@ -153,8 +153,7 @@ def run_script(job: bytes, slot: int, stop: StopRequest, _: Callable[[float], No
         try:
             finish(run, _report_of(process, folder, report_file), time.monotonic() - started)
         except UserError as error:
-            summary = {"status": "failed", "error": str(error), "exit_code": process.returncode}
-            folder.write_summary(summary)
+            folder.write_summary({"status": "failed", "error": str(error)})
 
 
 def _report_of(process: subprocess.Popen, folder: RunFolder, file: Path) -> dict[str, Any]:
