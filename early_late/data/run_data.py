@@ -141,7 +141,7 @@ def data_of(config: Config, earlier: EarlierSplit | None = None) -> Data:
         to_read.pad_id = None
     data = load_data(to_read, getattr(task, "kind", ""), earlier)
     changes: dict[str, Any] = {"pad_id": dataset.pad_id} if dataset.pad_id else {}
-    if dataset.scale_targets is False:
+    if dataset.scale_targets is False and data.source.task == "regression":
         changes |= {"target_mean": torch.zeros(()), "target_std": torch.ones(())}
     if not changes:
         return data

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import prepared, summary, write_module
+from helpers import PENGUINS, assert_same_run, prepared, summary, write_module
 
 import early_late
 
@@ -65,6 +65,12 @@ def test_a_bounded_model_reaches_its_targets(run):
     assert prepared(*options, "+model.last=Identity").data.targets[0].std() == pytest.approx(
         1, 0.01
     )
+
+
+def test_scale_targets_leaves_classes_alone(run):
+    for value in ("true", "false"):
+        run("train", *PENGUINS, f"dataset.scale_targets={value}", f"output_dir={value}")
+    assert_same_run("true", "false")
 
 
 def test_texts_are_padded_with_the_models_own_id(run):
