@@ -1,5 +1,6 @@
 """The commands as Python functions. They return their results, and raise instead of exiting."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from early_late.cli.diagnose import find_verdict
 from early_late.cli.main import composer_for, parse, recipe_for
 from early_late.cli.sweep import train_study
 from early_late.cli.train import train_one
+from early_late.config.compose import Composer
 from early_late.config.overrides import make_override
 from early_late.data.run_data import forget_data
 from early_late.finished.trained_run import TrainedRun, open_trained
@@ -27,24 +29,23 @@ TrainingFunction = Callable[[Trial], Any]
 def train(*overrides: str) -> TrainedRun:
     """`early-late train` with these overrides. Gives what `load_run` would."""
     with _raising():
-        return open_trained(train_one(composer_for("train", _flags(overrides))).folder.path, [])
+        return open_trained(train_one(_command("train", overrides)[0]).folder.path, [])
 
 
 def sweep(*arguments: str | TrainingFunction, higher_is_better: bool | None = None) -> Study:
     """`early-late sweep` with these overrides.
 
-    If a function comes first, it trains in the place of our trainer, as in `diagnose`.
+    If a function is among them, it trains in the place of our trainer, as in `diagnose`.
     """
-    function, overrides = arguments[:1], [word for word in arguments if isinstance(word, str)]
+    functions = [argument for argument in arguments if callable(argument)]
     with _raising():
-        flags = _flags(overrides)
-        composer = composer_for("sweep", flags)
-        if function and callable(function[0]):
-            if higher_is_better is None:
-                raise UserError("Pass higher_is_better: True for an accuracy, False for a loss.")
-            folder = train_study(FunctionRecipe(composer, "sweep", function[0], higher_is_better))
-        else:
+        composer, flags = _command("sweep", [word for word in arguments if not callable(word)])
+        if not functions:
             folder = train_study(recipe_for("sweep", composer, flags))
+        elif len(functions) > 1 or higher_is_better is None:
+            raise UserError("Pass one function, and higher_is_better: False for a loss.")
+        else:
+            folder = train_study(FunctionRecipe(composer, "sweep", functions[0], higher_is_better))
         assert folder is not None
         results = collect([folder])
         study = write_report(results, folder)
@@ -85,10 +86,8 @@ def diagnose(
     settings["output_dir"] = str(output_dir) if output_dir else None
     trivial = None if trivial_score is None else ("trivial guess", float(trivial_score))
     with _raising():
-        flags = parse([make_override(key, value) for key, value in settings.items()])
-        recipe = FunctionRecipe(
-            composer_for("diagnose", flags), "diagnose", train, higher_is_better
-        )
+        composer, _ = _command("diagnose", [make_override(*item) for item in settings.items()])
+        recipe = FunctionRecipe(composer, "diagnose", train, higher_is_better)
         outcome = find_verdict(recipe, trivial)
         assert outcome is not None
         verdict, folder = outcome
@@ -97,11 +96,12 @@ def diagnose(
         return verdict
 
 
-def _flags(overrides: Sequence[str]) -> Any:
-    flags = parse(list(overrides))
-    if flags.multirun or flags.cfg or "dry_run=true" in map(str.lower, overrides):
+def _command(name: str, overrides: Sequence[Any]) -> tuple[Composer, Namespace]:
+    flags = parse(list(map(str, overrides)))
+    composer = composer_for(name, flags)
+    if flags.multirun or flags.cfg or composer.config().dry_run:
         raise UserError("-m, --cfg and dry_run give no result. Use them on the command line.")
-    return flags
+    return composer, flags
 
 
 @contextmanager

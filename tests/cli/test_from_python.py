@@ -40,7 +40,10 @@ def test_a_second_call_sees_a_changed_file():
         (early_late.train, ["epoch=3"], "Did you mean epochs"),
         (early_late.train, [*PENGUINS, "optimizer=sgd", "optimizer.lr=1e30"], "diverged"),
         (early_late.sweep, ["dry_run=true"], "give no result"),
+        (early_late.sweep, ["++dry_run=1"], "give no result"),
         (early_late.sweep, [lambda trial: 0], "higher_is_better"),
+        (early_late.sweep, ["study=rate", lambda trial: 0], "higher_is_better"),
+        (early_late.sweep, [{"study": "rate"}], "key=value"),
     ],
 )
 def test_errors_are_raised(call, arguments, message):
