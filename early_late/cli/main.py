@@ -148,9 +148,9 @@ def _load(command: str) -> Callable[..., int]:
 
 def _ask_hydra(composer: Composer, flags: argparse.Namespace) -> int:
     """Hydra answers the flags that only describe the config."""
-    if not flags.shell_completion:
-        _ = composer.raw  # for our shorter error messages
     passed = []
+    if not flags.shell_completion and composer.raw.hydra.runtime.choices.get("adapted"):
+        passed.append("adapted=defaults")
     for name in ("cfg", "package", "info", "resolve", "hydra_help", "shell_completion"):
         if value := getattr(flags, name):
             passed += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]

@@ -21,6 +21,11 @@ def test_cfg_job_prints_the_config_also_between_overrides():
     assert (config["seed"], config["schedule"]["name"], config["epochs"]) == (3, "late", 12)
 
 
+def test_cfg_job_has_the_defaults_of_a_table(run):
+    config = yaml.safe_load(run("train", "dataset=table", "--cfg", "job"))
+    assert config["model"]["depth"] == 2
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
