@@ -80,6 +80,8 @@ def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
     """Let a plain file build on our config, and choose groups as in `schedule: late`."""
     if "defaults" in content:
         entries = content["defaults"] or []
+        if not isinstance(entries, list):
+            raise UserError("`defaults` takes a list, as in `- override /schedule: late`.")
         if all(entry == "_self_" or "override " in str(entry) for entry in entries):
             content["defaults"] = ["config", *([] if "_self_" in entries else ["_self_"]), *entries]
         return _nested(content)
@@ -95,7 +97,7 @@ def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
 def _nested(content: dict[str, Any]) -> dict[str, Any]:
     """Read the keys as the command line would: `dataset.root: photos`, or a share of the run."""
     content |= dict.fromkeys(overruling(flatten(content)))
-    for key in [key for key in content if "." in str(key)]:
+    for key in [key for key in content if isinstance(key, str) and "." in key]:
         section, _, inner = key.partition(".")
         if isinstance(content.setdefault(section, {}), dict):
             if inner in content[section]:

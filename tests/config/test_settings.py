@@ -39,6 +39,12 @@ def test_a_key_that_stands_twice_is_refused(refused, file, text, key):
     assert f"duplicate key {key}" in message
 
 
+@pytest.mark.parametrize(("text", "word"), [("defaults: 3", "list"), ("0.5: 1", "0.5")])
+def test_a_file_of_another_form_is_refused(refused, text, word):
+    write("conf/config.yaml", text)
+    assert word in refused("train", "--config-dir", "conf")
+
+
 def test_a_key_that_stands_both_nested_and_in_full_is_refused(refused):
     write("conf/config.yaml", "dropout.rate: 0.2\ndropout:\n  rate: 0.3")
     assert "duplicate key dropout.rate" in refused("train", "--config-dir", "conf")
