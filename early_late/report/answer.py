@@ -5,6 +5,7 @@ from early_late.report.figures import legend_name
 from early_late.report.gradient_tables import early_mean
 from early_late.report.results import ArmResults, Results, in_a_sentence
 from early_late.report.tables import tuned_changes
+from early_late.store.identity import TREATMENT
 from early_late.studies.sentences import spell_change
 from early_late.studies.statistics import Difference
 
@@ -113,6 +114,8 @@ def _gde(results: Results) -> list[str]:
 
 def _not_controlled(results: Results) -> str:
     faults = []
+    if keys := _changed_with_dropout(results):
+        faults.append(f"arms also differ from their baseline in {listed(keys, MAX_NAMED)}")
     if not (results.picks and results.study["tune_key"] in ("optimizer.lr", "lr_factor")):
         faults.append("the learning rate was not tuned for each arm")
     if results.at_best_epoch:
@@ -123,6 +126,15 @@ def _not_controlled(results: Results) -> str:
         faults.append("the runs differ in device or library versions")
     faults.append(f"the intervals leave out the {results.held_out} set's sampling error")
     return f"Not controlled: {'; '.join(faults)}."
+
+
+def _changed_with_dropout(results: Results) -> list[str]:
+    """The keys whose effect would pass for that of dropout. Tuning changes its key on purpose."""
+    pairs = [(arm.settings, arm.baseline.settings) for arm in results.arms if arm.baseline]
+    pairs = [(own, base) for own, base in pairs if own["schedule.name"] != base["schedule.name"]]
+    keys = [key for key in results.varying if key != results.study.get("tune_key")]
+    keys = [key for key in keys if not key.startswith(TREATMENT)]
+    return [key for key in keys if any(own.get(key) != base.get(key) for own, base in pairs)]
 
 
 def _measure(results: Results) -> str:

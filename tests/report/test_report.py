@@ -95,6 +95,14 @@ def test_any_arm_can_be_the_baseline(run, refused, cutoffs, name):
     assert changes == ["-1.00", "-3.00", "-1.00", "", "-0.70"]
 
 
+def test_what_changes_along_with_dropout_is_named(run):
+    write_arm("none", 0, **{"model.width": 64})
+    write_arm("early", 1, **{"model.width": 64})
+    assert "also differ" not in run("report", "out")
+    write_arm("late", 9, **{"model.width": 256})
+    assert "also differ from their baseline in model.width;" in run("report", "out")
+
+
 def test_a_control_on_other_data_is_not_compared_unasked():
     write_arm("none", 0)
     write_arm("early", 1)
