@@ -148,15 +148,14 @@ def _place_in(order: dict[str, int], arm: ArmResults) -> int:
 
 def _read_curves(run: RunResult) -> list[str]:
     """Fill in the run's curves. Returns a line for each file that is not whole."""
-    files = {"epochs.csv": ("epoch", run.identity.get("epochs"))}
+    path, damaged = run.folder.path, []
     steps = range(0, run.summary["total_steps"], run.identity.get("gde.every", 1))
-    files["gradients.csv"] = ("step", steps[-1])
+    files = {"epochs.csv": ("epoch", run.identity.get("epochs"))}  # each with its last row's place
     if run.is_trial:  # it logs at steps of its own, if at all
-        files = {"gradients.csv": ("step", None)} if run.has("gradients.csv") else {}
+        files = {"gradients.csv": ("step", None)} if (path / "gradients.csv").exists() else {}
         run.curves["test_score"] = pd.Series({1: run.summary["test_score"]})  # as of one epoch
-    elif not run.identity["gde.enabled"]:
-        del files["gradients.csv"]
-    damaged = []
+    elif run.identity["gde.enabled"]:
+        files["gradients.csv"] = ("step", steps[-1])
     for file, (column, end) in files.items():
         try:
             rows = run.folder.read_rows(file, run.metrics)
@@ -168,8 +167,14 @@ def _read_curves(run: RunResult) -> list[str]:
                 del table["dropout_rate"]  # the curve of that name is by epoch
             run.curves.update(table.dropna(how="all", axis="columns").items())
         else:
-            damaged.append(f"damaged, and left out of the curves: {short(run.folder.path / file)}")
-    return damaged
+            damaged.append(file)
+    if (path / "layers.csv").exists():
+        types = {"step": int, "layer": str, "gde": float, "share": float}
+        try:
+            run.layers = pd.read_csv(path / "layers.csv", usecols=list(types), dtype=types)
+        except ValueError:
+            damaged.append("layers.csv")
+    return [f"damaged, and left out of the curves: {short(path / file)}" for file in damaged]
 
 
 def _group(runs: list[RunResult]) -> list[ArmResults]:

@@ -174,8 +174,9 @@ def caption(results: Results, seeds: list[int], reading: str) -> str:
     """`seeds` has the count of each arm. `reading` says how to read the figure."""
     count = f"{min(seeds)} to {max(seeds)}" if min(seeds) < max(seeds) else str(max(seeds))
     over = "1 seed" if max(seeds) == 1 else f"mean over {count} seeds"
-    cut_off = f" Only the first {MAX_ARMS} arms are drawn." if len(results.arms) > MAX_ARMS else ""
-    return f"{results.title}, {over}. {reading}{cut_off}"
+    if len(seeds) <= MAX_ARMS < len(results.arms):
+        reading += f" Only {len(seeds)} of the {len(results.arms)} arms are drawn."
+    return f"{results.title}, {over}. {reading}"
 
 
 @matplotlib.rc_context(STYLE)

@@ -1,29 +1,28 @@
 """The figure of GDE by layer: layers against steps, with each schedule beside no dropout."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from early_late.base.errors import as_user_error
 from early_late.report import figures
 from early_late.report.curve_figures import one_for_each_schedule
 from early_late.report.figures import Drawing
-from early_late.report.results import ArmResults, Results
+from early_late.report.results import Results
 
 MAX_LAYER_LABELS, MAX_STEP_LABELS = 30, 8
 SMALLEST_SHARE = 1e-4
 
 
 def draw_layers(results: Results) -> Drawing | None:
-    measured = [arm for arm in results.arms if _files_of(arm)]
+    measured = [arm for arm in results.arms if arm.layers]
     arms = one_for_each_schedule(measured)
     if not arms:
         return None
-    tables = {arm: pd.concat(map(_read, _files_of(arm))) for arm in arms}
+    # The model's own parameters have no layer name.
+    tables = {arm: pd.concat(arm.layers).fillna({"layer": "(top level)"}) for arm in arms}
     layers = list(tables[arms[0]]["layer"].unique())
     highest = max(0.5, *(table["gde"].max() for table in tables.values()))
     rows = {
@@ -47,20 +46,8 @@ def draw_layers(results: Results) -> Drawing | None:
         "lower. Below, its share of the whole-set gradient's squared norm. The model's GDE "
         "follows the layers with a large share, so compare those between the panels."
     )
-    seeds = [len(_files_of(arm)) for arm in arms]
+    seeds = [len(arm.layers) for arm in arms]
     return Drawing(figure, "layers", figures.caption(results, seeds, reading))
-
-
-def _files_of(arm: ArmResults) -> list[Path]:
-    return [
-        run.folder.path / "layers.csv" for run in arm.finished.values() if run.has("layers.csv")
-    ]
-
-
-def _read(path: Path) -> pd.DataFrame:
-    with as_user_error(f"{path} is damaged", "\nRestore it, or delete it."):
-        table = pd.read_csv(path, dtype={"layer": str})[["step", "layer", "gde", "share"]]
-    return table.fillna({"layer": "(top level)"})  # the model's own parameters have no layer name
 
 
 def _thinned(labels: list, most: int) -> tuple[np.ndarray, list]:

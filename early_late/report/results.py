@@ -22,6 +22,7 @@ class RunResult:
     summary: dict[str, Any]
     metrics: list[Metric]  # those that it logged
     curves: dict[str, pd.Series] = field(default_factory=dict)  # by column of its CSV files
+    layers: pd.DataFrame | None = None  # of layers.csv
     environment: str = ""  # its device and versions, as far as the runs differ in them
 
     @property
@@ -32,9 +33,6 @@ class RunResult:
     def is_trial(self) -> bool:
         """Of the user's own loop. It has a score, but no epochs and no train loss."""
         return "command" in self.identity
-
-    def has(self, file: str) -> bool:
-        return (self.folder.path / file).exists()
 
 
 @dataclass(eq=False)
@@ -65,6 +63,10 @@ class ArmResults:
     def total_steps(self) -> int:
         """Of an arm with a finished run."""
         return next(iter(self.finished.values())).summary["total_steps"]
+
+    @property
+    def layers(self) -> list[pd.DataFrame]:
+        return [run.layers for run in self.finished.values() if run.layers is not None]
 
     def final(self, column: str) -> dict[int, float]:
         """A number from the summary of each finished run that has it, by seed."""

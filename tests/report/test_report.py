@@ -183,6 +183,13 @@ def test_a_truncated_csv_costs_only_its_curve(file, cut):
     assert rows_of("out")["none"]["n"] == "2"
 
 
+@pytest.mark.parametrize("text", ["", "step,layer\n0,a", "step,layer,gde,share\n0,a,0.1x,1"])
+def test_a_damaged_table_of_layers_costs_only_its_figure(run, text):
+    (write_run("out", "none", 0, 80) / "layers.csv").write_text(text)
+    assert "left out of the curves: out/run0/layers.csv" in run("report", "out")
+    assert Path("out/gradients.png").exists() and not Path("out/layers.png").exists()
+
+
 def test_a_users_text_stays_text_and_the_page_stands_alone(run):
     label = "=1+1 <script>$x_$ [red]&|"
     write_run("out", "none", 0, 80, label=label, epochs=1)
