@@ -20,6 +20,7 @@ from helpers import (
     write_images,
 )
 
+from early_late import measure_gradients
 from early_late.base.errors import Stopped
 from early_late.fast.mlp_stack import MLPStack
 from early_late.fast.stacking import accelerated
@@ -125,3 +126,15 @@ def test_two_gpus_give_the_metrics_of_one(run):
     command = [*torchrun, "--local-addr=127.0.0.1", "-m", "early_late", "train", *options]
     subprocess.run([*command, "output_dir=two"], check=True)
     assert summary("two")["test_loss"] == pytest.approx(summary("one")["test_loss"], rel=0.02)
+
+
+def test_measure_gradients_moves_nested_inputs_and_gives_the_cpus_numbers():
+    class Net(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs["x"])
+
+    batches = [({"x": torch.randn(8, 4)}, torch.randint(3, (8,))) for _ in range(4)]
+    model, loss_fn = Net(4, 3), torch.nn.CrossEntropyLoss()
+    on_cpu = measure_gradients(model, loss_fn, batches, batches)
+    on_gpu = measure_gradients(model.cuda(), loss_fn, batches, batches)
+    assert on_gpu.row() == pytest.approx(on_cpu.row(), rel=1e-4)

@@ -129,7 +129,7 @@ class DropoutCheck:
             if self.sites and site.kind == self.kind and should_be_off(site.name):
                 raise ValueError(
                     f"The model made {site.name} as it ran, so no schedule reaches it.\n"
-                    f"Build it from the start, or leave it on with exclude=[{site.name!r}]."
+                    "Make it once, in __init__."
                 )
         for draw in recording.draws:
             is_explained = any(_explains(site, draw, recording) for site in left_on)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 LossFn = Callable[[Any, Any], Tensor | tuple[Tensor, Any]]  # gives the loss, or its (sum, count)
@@ -20,29 +21,28 @@ def loss_of_batch(
 ) -> Any:
     """Run the model on the batch, and give the loss or its (sum, count)."""
     device = next(parameter for parameter in model.parameters() if parameter.requires_grad).device
+    # Autograd refuses inference tensors, and takes their copies.
+    batch = _map(lambda tensor: tensor.to(device, copy=tensor.is_inference()), batch)
     if batch_loss is not None:
-        return batch_loss(model, _map(lambda tensor: _to(tensor, device), batch))
+        return batch_loss(model, batch)
     try:
-        return _loss_of_pair_or_dict(model, loss_fn, batch, device)
+        return _loss_of_pair_or_dict(model, loss_fn, batch)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model or loss that expects other arguments may fail in any way
         raise ValueError(f"{error}\n{OTHER_CALLS}") from error
 
 
-def _loss_of_pair_or_dict(
-    model: nn.Module, loss_fn: LossFn | None, batch: Any, device: torch.device
-) -> Any:
+def _loss_of_pair_or_dict(model: nn.Module, loss_fn: LossFn | None, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         if loss_fn is not None and "labels" not in batch:
             raise ValueError("The batch has no 'labels' for loss_fn. Add them, or pass None.")
-        batch = {key: _to(batch[key], device) for key in batch}
         outputs = model(**batch)
         return _own_loss(outputs) if loss_fn is None else loss_fn(outputs, batch["labels"])
     if loss_fn is None:
         raise ValueError("(inputs, targets) batches need a loss. Give a loss_fn, or dict batches.")
     inputs, targets = batch
-    return loss_fn(model(_to(inputs, device)), _to(targets, device))
+    return loss_fn(model(inputs), targets)
 
 
 class WeightedLoss:
@@ -136,7 +136,8 @@ def _map(function: Callable, first: Any, *others: Any) -> Any:
         result = copy.copy(first)
         vars(result).update(_map(function, vars(first), *map(vars, others)))
         return result
-    if isinstance(first, list | tuple):
+    # A PackedSequence has no rows, and a part of it must stay on the CPU.
+    if isinstance(first, list | tuple) and not isinstance(first, PackedSequence):
         values = [_map(function, *group) for group in zip(first, *others, strict=False)]
         return type(first)(*values) if hasattr(first, "_fields") else type(first)(values)
     return first
@@ -157,12 +158,6 @@ def _own_loss(outputs: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ValueError("The model returned no loss. Put labels in the batch, or give a loss_fn.")
     return loss
-
-
-def _to(value: Any, device: torch.device) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.to(device, copy=value.is_inference())  # autograd refuses inference tensors
 
 
 class _TorchLosses(TorchFunctionMode):

@@ -86,10 +86,6 @@ def weights_kept(model: nn.Module) -> Iterator[list[str]]:
         weights = dict(model.named_parameters())
         for name, before in saved.items():
             weight = weights[name].data
-            if not identical(weight.cpu(), before):
+            if not torch.allclose(weight.cpu(), before, rtol=0, atol=0, equal_nan=True):
                 weight.copy_(before)
                 changed.append(name)
-
-
-def identical(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from early_late.gradients.losses import WeightedLoss
 from early_late.gradients.measure import Meter, check_measurable
-from early_late.gradients.side_effects import identical, undisturbed, weights_kept, work_on_copies
+from early_late.gradients.side_effects import undisturbed, weights_kept, work_on_copies
 
 SHARDED = "gde_every needs the whole model on each device. Use one device or DDP, or leave it out."
 ASK_FOR_LOSS = "Pass gde_loss=lambda model, batch: ..., which returns the loss and changes nothing."
@@ -109,7 +109,8 @@ class Measurement:
                 loss = self.loss_of(copy.deepcopy(batch))
             return (loss[0] if isinstance(loss, tuple) else loss).detach()
 
-        if not identical(loss_once(), loss_once()):
+        # Some kernels on a GPU add in another order each time.
+        if not torch.allclose(loss_once(), loss_once(), rtol=1e-4, equal_nan=True):
             raise ValueError(f"Measuring the loss changes the next loss.\n{ASK_FOR_LOSS}")
 
     def _over_ranks(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
