@@ -39,7 +39,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "2403ca759b"
+CHECKED_AGAINST = "bfbe6d4e2a"
 
 
 def may_stack(run: RunSpec) -> bool:

@@ -90,12 +90,14 @@ def _hash_of(content: bytes) -> str:
 
 
 def _without_docstrings(node: Any) -> Any:
-    """The syntax tree as lists. Empty fields are left out, since new Pythons add some."""
+    """The syntax tree as lists. Empty fields and zeros are left out: new Pythons add some."""
     if isinstance(node, list):
         return [_without_docstrings(item) for item in node if not _is_bare_constant(item)]
+    if isinstance(node, ast.Constant):
+        return [node.value]
     if not isinstance(node, ast.AST):
         return node
-    fields = ((name, value) for name, value in ast.iter_fields(node) if value not in (None, []))
+    fields = ((name, value) for name, value in ast.iter_fields(node) if value)
     return [type(node).__name__, *((name, _without_docstrings(value)) for name, value in fields)]
 
 
