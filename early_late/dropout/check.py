@@ -41,7 +41,7 @@ class Draw:
 class Recording(TorchFunctionMode):
     """Notes which modules run in training, and which of them draw random numbers.
 
-    It uses torch's global hooks, so that the model can be copied, saved or scripted meanwhile.
+    It uses torch's global hooks, so that the model can be copied or saved meanwhile.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,7 +51,6 @@ class Recording(TorchFunctionMode):
         self.called: set[nn.Module] = set()
         self.draws: list[Draw] = []
         self.depths: dict[nn.Module, int] = {}  # of the weight layers, by their first calls
-        self.saw_scripted = False
         self.running: list[nn.Module] = []
         self.layers_before = 0
         self.cleanup = ExitStack()
@@ -66,8 +65,6 @@ class Recording(TorchFunctionMode):
         self.cleanup.close()
 
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            self.saw_scripted = True
         if id(module) not in self.names or not (module.training or self.running):
             return
         if not self.running:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import is_parametrized
@@ -40,7 +39,6 @@ HOW_TO_BUILD = {
     "drop_path_rate=0.1): at 0, timm and Transformers leave the layers out.",
     "drop_connect": "It needs a linear or convolution layer before its output layer.",
 }
-SCRIPTED = "A scripted model's rates are fixed. Train the original, script last."
 
 
 class NothingToSchedule(ValueError):
@@ -101,8 +99,6 @@ def select_sites(
     if kind not in KINDS:
         raise ValueError(f"Unknown kind {kind!r}. Use one of {', '.join(KINDS)}.")
     model = unwrap(model)
-    if isinstance(model, torch.jit.ScriptModule):
-        raise ValueError(SCRIPTED)
     if kind == "dropout" and not include:
         _refuse_lora_without_dropout(model)
     if kind == "drop_connect":

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from early_late.base.errors import listed
 from early_late.dropout.check import DropoutCheck, Recording
-from early_late.dropout.sites import SCRIPTED, Site
+from early_late.dropout.sites import Site
 
 MAX_IDLE_UPDATES = 100  # that drop nothing, before an error: a layer may run only in some
 STAYS_ON = "These still drop while the schedule says zero"
@@ -92,8 +92,6 @@ class Watch:
         if self.trained and self.rate:
             self._check_modes()
         if not recording.called:
-            if self.trained and recording.saw_scripted:
-                raise ValueError(SCRIPTED)
             if self.trained and self.check.model.training:  # DataParallel runs copies, unseen
                 self.close()
         elif self.rate == 0:

@@ -25,9 +25,8 @@ def undisturbed(model: nn.Module, *others: Any) -> Iterator[None]:
     Assignments to the attributes of the `others` are undone too.
     """
     attributes = [(vars(owner), dict(vars(owner))) for owner in (*model.modules(), *others)]
-    modes = [(module, module.training) for module in model.modules()]
     # named_buffers() would leave out those that are None.
-    buffers = [(module, dict(module._buffers.items())) for module in model.modules()]
+    buffers = [(module, dict(module._buffers)) for module in model.modules()]
     values = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         if not model.training:  # otherwise keep layers that the user froze in eval mode
@@ -40,19 +39,16 @@ def undisturbed(model: nn.Module, *others: Any) -> Iterator[None]:
         ):
             yield
     finally:
-        for current, originals in attributes:  # such as the length of a cached buffer
+        for current, originals in attributes:  # such as the mode, or a cached buffer's length
             current.clear()
             current.update(originals)
-        for module, training in modes:  # a scripted module keeps its mode elsewhere
-            module.training = training
         for buffer, saved in values:
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(saved)
         for module, originals in buffers:
-            for name in set(module._buffers.keys()) - set(originals):
+            for name in module._buffers.keys() - originals.keys():
                 delattr(module, name)
-            for name, original in originals.items():
-                module._buffers[name] = original
+            module._buffers.update(originals)
 
 
 def work_on_copies(owner: Any) -> None:

@@ -15,9 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from early_late import DropoutScheduler
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.script", "ignore:These still", "ignore:.*uncompiled"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:These still", "ignore:.*uncompiled")
 
 
 @pytest.fixture(autouse=True)
@@ -115,17 +113,6 @@ def test_without_a_cutoff_it_is_refused_after_100_updates():
         train(model, scheduler, steps=1)
 
 
-@pytest.mark.parametrize("schedule", ["early", "late"])
-def test_training_a_scripted_copy_is_refused(schedule):
-    model = plain()
-    scheduler = DropoutScheduler(model, schedule, 0.1, 5)
-    scripted = torch.jit.script(model)
-    with pytest.raises(ValueError, match="scripted"):
-        train(scripted, scheduler)
-    with pytest.raises(ValueError, match="scripted"):
-        DropoutScheduler(scripted, "standard")
-
-
 def validating(model):
     def forward(x):
         output = model.train()(x)
@@ -135,11 +122,6 @@ def validating(model):
         return output
 
     return forward
-
-
-def exported_first(model):
-    torch.jit.script(model)
-    return model
 
 
 def compiled_forward(model):
@@ -193,7 +175,6 @@ def test_compiled_drop_connect_drops_and_leaves_the_parameter_in_place(layer):
         (lambda: nn.Sequential(plain().eval().requires_grad_(False), plain()), lambda model: model),
         (plain, lambda model: model.forward),
         (lambda: nn.TransformerEncoderLayer(4, 1, 4), compiled_forward),
-        (plain, exported_first),
         (plain, compiled_forward),
         (plain, compiled_with_checkpointing),
     ],
@@ -220,11 +201,9 @@ def test_steps_without_training_are_not_judged():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_has_no_hooks_and_can_be_scripted(duplicate):
-    model, inputs = plain(), torch.ones(3, 4)
+def test_a_copy_has_no_hooks(duplicate):
+    model = plain()
     scheduler = DropoutScheduler(model, "standard")
-    called, scripted = duplicate(model).eval(), torch.jit.script(duplicate(model).eval())
-    assert torch.equal(called(inputs), scripted(inputs))
     train(*duplicate((model, scheduler)))
     train(model, scheduler)
     assert hooks_on(model) == 0
