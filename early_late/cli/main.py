@@ -38,9 +38,7 @@ def main() -> NoReturn:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     gc.set_threshold(100_000)  # importing torch sets off a great many needless collections
-    code = run(sys.argv[1:])
-    gc.freeze()  # skips the slow collection at exit
-    sys.exit(code)
+    sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
