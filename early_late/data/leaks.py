@@ -69,7 +69,7 @@ def overlap_of(examples: Split) -> int:
         return 0
     rng = np.random.default_rng(0)
     shifts = []
-    for index in rng.integers(len(examples) - 1, size=FEWEST):
+    for index in rng.integers(len(examples) - 1, size=FEWEST).tolist():
         indices = index, index + 1, (index + len(examples) // 2) % len(examples)
         own, following, far = (_runs_in(examples, index) for index in indices)
         new = len(following - own)
@@ -88,7 +88,7 @@ def _share_with_twins(points: Tensor) -> float:
     points = points.unique(dim=0)
     if len(points) < 2 * NEAREST:
         return 0.0
-    chosen = points[np.random.default_rng(0).permutation(len(points))[:SAMPLE]]
+    chosen = points[np.random.default_rng(0).permutation(len(points))[:SAMPLE].tolist()]
     has_twins = []
     for part in chosen.split(max(1, (1 << 24) // len(points))):
         # The nearest is the example itself.
@@ -106,7 +106,7 @@ def _neighbours_are_alike(examples: Split, points: Tensor) -> bool:
         pairs = np.stack([order[:-1], order[1:]], axis=1)
         if examples.classes:
             pairs = pairs[targets[pairs[:, 0]] == targets[pairs[:, 1]]]
-        first, second = rng.permutation(pairs)[:SAMPLE].T
+        first, second = torch.from_numpy(rng.permutation(pairs)[:SAMPLE]).T
         lengths = (points[first] - points[second]).norm(dim=1)
         distances.append(lengths[lengths > 0])  # copies are another matter
     if min(map(len, distances)) < FEWEST:

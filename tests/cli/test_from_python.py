@@ -72,7 +72,8 @@ def test_the_study_of_a_function_has_its_paired_differences_and_leaves_no_trace(
     assert (study.path / "cutoff.png").exists()
 
 
-def test_the_example_notebook_runs_and_shows_its_figures():
+def test_the_example_notebook_runs_and_shows_its_figures(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the tests already run side by side
     notebook = nbformat.read(ROOT / "docs/example.ipynb", as_version=4)
     nbclient.NotebookClient(notebook).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
