@@ -16,7 +16,7 @@ from early_late.cli.train import train_one
 from early_late.config.compose import Composer
 from early_late.config.overrides import make_override
 from early_late.data.run_data import forget_data
-from early_late.finished.trained_run import TrainedRun, open_trained
+from early_late.finished.trained_run import TrainedRun, load_run
 from early_late.integrations.own_loop.recipe import FunctionRecipe
 from early_late.integrations.own_loop.trial import Trial
 from early_late.report.collect import collect
@@ -29,7 +29,7 @@ TrainingFunction = Callable[[Trial], Any]
 def train(*overrides: str) -> TrainedRun:
     """`early-late train` with these overrides. Gives what `load_run` would."""
     with _raising():
-        return open_trained(train_one(_command("train", overrides)[0]).folder.path, [])
+        return load_run(train_one(_command("train", overrides)[0]).folder.path)
 
 
 def sweep(*arguments: str | TrainingFunction, higher_is_better: bool | None = None) -> Study:

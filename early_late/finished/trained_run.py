@@ -1,6 +1,5 @@
 """A finished run, for use from Python."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,12 +44,16 @@ class TrainedRun:
         return outputs.reshape(len(outputs), *self._preprocessing["target_shape"]) * std + mean
 
 
-def open_trained(path: Path, words: Sequence[str]) -> TrainedRun:
-    overrides = [quote_text(word) for word in words]
-    config, checkpoint = finished_run(path, overrides)
+def load_run(folder: str | Path, *overrides: str) -> TrainedRun:
+    """A finished run's model, classes and curves. It predicts without its training data.
+
+    For a run that stored no preprocessing, overrides such as "dataset.path=..." say where that is.
+    """
+    path, quoted = Path(folder).expanduser(), [quote_text(word) for word in overrides]
+    config, checkpoint = finished_run(path, quoted)
     preprocessing = checkpoint["preprocessing"]
     if preprocessing is None:  # then it is fitted to the data again
-        model, loader, _ = reopen(path, ["device=cpu", *overrides])
+        model, loader, _ = reopen(path, ["device=cpu", *quoted])
         preprocessing = loader.data.preprocessing
     else:
         inputs, expected = checkpoint["sample"]

@@ -3,10 +3,12 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pandas as pd
 
 from early_late.report.arm_names import spell
+from early_late.report.collect import collect
 from early_late.report.results import ArmResults, Results
 from early_late.store.folder import metric_columns
 from early_late.studies.sentences import digits_for
@@ -70,6 +72,12 @@ def run_table(results: Results) -> pd.DataFrame:
             row |= {"evaluate_on": arm.settings["dataset.evaluate_on"], "run": run.folder.path.name}
             rows.append(row | ({"environment": run.environment} if run.environment else {}))
     return pd.DataFrame(rows)
+
+
+def load_results(*folders: str | Path) -> pd.DataFrame:
+    """A row for each run in the folders: what results.csv holds, and the run's `path`."""
+    results = collect([Path(folder).expanduser() for folder in folders])
+    return run_table(results).assign(path=[run.folder.path for run in results.runs])
 
 
 def arm_numbers(results: Results) -> pd.DataFrame:
