@@ -40,17 +40,6 @@ def as_json(content: Any) -> str:
     return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, as_json(content))
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
-
-
 def make_folder(path: Path, key: str = "output_dir") -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -3,21 +3,18 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from early_late.base.console import short
 from early_late.base.errors import UserError
-from early_late.base.files import read_json
 from early_late.report.arm_names import name_arms
 from early_late.report.baselines import compare_with_named, compare_with_schedule
 from early_late.report.pooling import make_comparable, note_environments, notes_on_code
 from early_late.report.results import ArmResults, Results, RunResult
-from early_late.store.folder import FINAL, RunFolder, check_version
+from early_late.store.folder import FINAL, RunFolder, read_record
 from early_late.store.identity import arm_key, without
 from early_late.store.manifest import Manifest, read_manifest
-from early_late.store.migrations.records import upgrade_verdict
 from early_late.store.outputs import EARLIER_REPORTS
 from early_late.tasks.metric import LOSS, Metric
 
@@ -30,7 +27,7 @@ def collect(
             raise UserError(f"{path} is not a folder.")
     root = paths[0].resolve()
     manifest = (read_manifest(root) if len(paths) == 1 else None) or Manifest()
-    verdict = _read_verdict(root) if len(paths) == 1 else {}
+    verdict = read_record(root / "verdict.json") if len(paths) == 1 else {}
     folders = list(dict.fromkeys(run for path in paths for run in _run_folders(path.resolve())))
     found, problems = _read_runs(folders)
     if not (found or verdict):
@@ -41,7 +38,7 @@ def collect(
     ignore_code_changes = ignore_code_changes or manifest.ignore_code_changes
     notes = notes_on_code(found, ignore_code_changes)
     make_comparable([run.identity for run in found], metric, ignore_code_changes)
-    arms = _group([run for run in found if run.status != "finished" or _logged(run, metric)])
+    arms = _group([r for r in found if r.status != "finished" or metric.column() in r.summary])
     runs = [run for arm in arms for run in arm.by_seed.values()]
     if len(runs) < len(found):
         notes.append(
@@ -86,16 +83,6 @@ def collect(
     )
 
 
-def _read_verdict(folder: Path) -> dict[str, Any]:
-    """Empty if the folder has none."""
-    path = folder / "verdict.json"
-    if not path.is_file():
-        return {}
-    content = read_json(path)
-    check_version(content, path)
-    return upgrade_verdict(content)
-
-
 def _run_folders(root: Path) -> Iterator[RunFolder]:
     left_out: set[Path] = set()
     for name, children, files in os.walk(root):
@@ -136,10 +123,6 @@ def _shared_metric(runs: list[RunResult]) -> Metric:
     """The one that all runs chose. Runs that chose different ones still have their loss."""
     chosen = {m for run in runs for m in run.metrics if m.name == run.identity["task.metric"]}
     return chosen.pop() if len(chosen) == 1 else LOSS
-
-
-def _logged(run: RunResult, metric: Metric) -> bool:
-    return metric.column() in run.summary
 
 
 def _place_in(order: dict[str, int], arm: ArmResults) -> int:

@@ -125,7 +125,7 @@ def show_report_location(folder: Path) -> None:
 def _tables(results: Results) -> dict[str, Table]:
     """By heading, the main one first."""
     tables: dict[str, Table | None] = {}
-    if results.verdict.get("arms"):
+    if results.verdict.get("arms"):  # the first verdicts had only their text
         tables |= DiagnosisReport(results).tables()
         if results.verdict["regime"] and results.arms:
             tables["Final runs"] = arm_table(results)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +13,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from early_late.base.errors import UserError
-from early_late.base.files import read_json, write_json, write_text
+from early_late.base.errors import UserError, as_user_error
+from early_late.base.files import as_json, write_text
 from early_late.config.schema import Config
 from early_late.store.identity import Identity, digest, refuse_unless_same
 from early_late.store.migrations.records import (
@@ -60,6 +61,22 @@ def check_version(content: Any, path: Path) -> None:
         )
 
 
+def read_record(path: Path, *required: str) -> dict[str, Any]:
+    """One of our JSON files, which has at least these keys. Empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    with as_user_error(f"{path} is damaged", ". Restore it, or delete it."):
+        content = json.loads(path.read_bytes())
+        check_version(content, path)
+        if missing := set(required) - content.keys():
+            raise ValueError(f"it has no {min(missing)}")
+    return content
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, as_json({"format_version": FORMAT_VERSION} | content))
+
+
 @contextmanager
 def locked(folder: Path, wait_seconds: float = 3) -> Iterator[None]:
     """The system frees the lock when its process dies, so a killed run leaves none behind."""
@@ -104,7 +121,7 @@ class RunFolder:
 
     def description(self) -> dict[str, Any]:
         """The `identity`, the model's `label` and the `metrics`. Empty if no run lives here."""
-        content = self._read("identity.json", "label", "identity")
+        content = read_record(self.path / "identity.json", "label", "identity")
         return upgrade_description(content) if content else {}
 
     def metrics(self) -> list[Metric]:
@@ -123,7 +140,7 @@ class RunFolder:
         return digest(self.description()["identity"])
 
     def summary(self) -> dict[str, Any]:
-        return self._read("summary.json", "status") or {"status": "missing"}
+        return read_record(self.path / "summary.json", "status") or {"status": "missing"}
 
     def is_final(self) -> bool:
         return self.summary()["status"] in FINAL
@@ -158,7 +175,7 @@ class RunFolder:
         self, label: str, metrics: list[Metric], identity: Identity, **more: Any
     ) -> None:
         content = {"label": label, "metrics": list(map(asdict, metrics)), "identity": identity}
-        self._write("identity.json", content | more)
+        write_record(self.path / "identity.json", content | more)
 
     def write_config(self, config: Config) -> None:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # five times as fast, where present
@@ -166,7 +183,7 @@ class RunFolder:
         write_text(self.path / "config.yaml", text)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self._write("summary.json", summary)
+        write_record(self.path / "summary.json", summary)
 
     def write_rows(self, name: str, rows: list[Row], metrics: list[Metric]) -> None:
         # The csv module, because importing pandas would cost every worker a third of a second.
@@ -194,16 +211,3 @@ class RunFolder:
     def mark_failed(self, reason: str, details: str = "") -> None:
         self.note(details or reason)
         self.write_summary(self.summary() | {"status": "failed", "error": reason})
-
-    def _read(self, name: str, *required: str) -> dict[str, Any]:
-        path = self.path / name
-        if not path.is_file():
-            return {}
-        content = read_json(path)
-        check_version(content, path)
-        if not content.keys() >= set(required):
-            raise UserError(f"{path} is damaged. Restore it, or delete it.")
-        return content
-
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.path / name, {"format_version": FORMAT_VERSION} | content)

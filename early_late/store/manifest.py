@@ -4,9 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from early_late.base.errors import UserError
-from early_late.base.files import read_json, write_json
-from early_late.store.folder import FORMAT_VERSION, check_version
+from early_late.base.errors import as_user_error
+from early_late.store.folder import read_record, write_record
 from early_late.store.identity import Identity
 from early_late.store.migrations.records import upgrade_manifest
 
@@ -23,18 +22,14 @@ class Manifest:
     precision_was_auto: bool = False  # in any command
 
     def write(self, folder: Path) -> None:
-        write_json(folder / "sweep.json", {"format_version": FORMAT_VERSION} | asdict(self))
+        write_record(folder / "sweep.json", asdict(self))
 
 
 def read_manifest(folder: Path) -> Manifest | None:
     path = folder / "sweep.json"
-    if not path.is_file():
+    if not (content := read_record(path)):
         return None
-    content = read_json(path)
-    check_version(content, path)
     content = upgrade_manifest(content, [run.name for run in folder.glob("runs/*-seed*-*")])
     del content["format_version"]
-    try:
+    with as_user_error(f"{path} is damaged", ". Restore it, or delete it."):
         return Manifest(**content)
-    except TypeError as error:
-        raise UserError(f"{path} is damaged. Restore it, or delete it.") from error

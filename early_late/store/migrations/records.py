@@ -97,11 +97,6 @@ def is_earlier_event_file(name: str) -> bool:
     return bool(re.fullmatch(r"events\.out\.tfevents\.\d+", name))
 
 
-def upgrade_verdict(content: dict[str, Any]) -> dict[str, Any]:
-    """Of verdict.json. Format 1 has the text, but not the scores of the arms."""
-    return {"arms": []} | content
-
-
 def upgrade_gradient_row(row: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(NEW_GRADIENT_COLUMNS, math.nan) | row
 
