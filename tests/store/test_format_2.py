@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -86,14 +85,11 @@ def test_a_sweep_takes_more_seeds_if_asked(run):
     assert "early-late's own code" in Path("sweep/table.md").read_text()
 
 
-def test_an_own_loops_scores_are_reused_if_asked_and_otherwise_kept():
+@pytest.mark.parametrize("resume", [False, True])
+def test_an_own_loops_scores_are_kept_and_trained_again(resume):
     before = json.loads(Path("own_diagnosis/verdict.json").read_text())
     scores = {path.name for path in Path("own_diagnosis/trials").rglob("*.npy")}
-    options = {"higher_is_better": True, "lr_factors": [], "max_runs": 16}
-    shutil.copytree("own_diagnosis", "copy")
-    reused = diagnose(lambda trial: 1 / 0, output_dir="copy", resume=True, **options)
-    assert reused.text == before["text"]
-
+    options = {"higher_is_better": True, "lr_factors": [], "max_runs": 16, "resume": resume}
     train = runpy.run_path("own_loop.py")["train"]
     assert diagnose(train, output_dir="own_diagnosis", **options).text == before["text"]
     assert {path.name for path in Path("own_diagnosis/earlier_reports").rglob("*.npy")} == scores

@@ -30,7 +30,7 @@ from early_late.launch.launcher import choose_launcher
 from early_late.launch.supervisor import launch
 from early_late.store.folder import RunFolder, locked
 from early_late.store.identity import digest, folder_name
-from early_late.store.migrations.records import EARLIER_SCORES, earlier_report
+from early_late.store.migrations.records import EARLIER_SCORES
 from early_late.store.outputs import EARLIER_REPORTS, Outputs
 from early_late.studies.recipe import Recipe, Settings
 
@@ -104,7 +104,8 @@ class LoopRecipe(Recipe):
     @contextmanager
     def working_in(self, folder: Path, first: TrialSpec) -> Iterator[None]:
         with locked(folder):
-            if not self.config.resume and not self._stored_scores_hold(folder):
+            is_of_earlier_release = (folder / EARLIER_SCORES).exists()
+            if is_of_earlier_release or not (self.config.resume or self._scores_hold(folder)):
                 _put_aside(folder)
             if not self._stored(folder):  # alone, so that a mistake shows before the others start
                 self.train_or_raise([first], "A first trial")
@@ -147,7 +148,7 @@ class LoopRecipe(Recipe):
                 runs.append(replace(self.template, trial=trial, folder=RunFolder(path)))
         return runs
 
-    def _stored_scores_hold(self, folder: Path) -> bool:
+    def _scores_hold(self, folder: Path) -> bool:
         """Train one stored trial of each split again, one with dropout if there is one."""
 
         def how_telling(run: TrialSpec) -> tuple[bool, ...]:
@@ -157,9 +158,7 @@ class LoopRecipe(Recipe):
         by_split = {
             run.trial["split"]: run for run in sorted(self._stored(folder), key=how_telling)
         }
-        if not by_split:
-            return not (folder / EARLIER_SCORES).exists()
-        return self._repeat(list(by_split.values()), folder)
+        return not by_split or self._repeat(list(by_split.values()), folder)
 
     def _repeat(self, stored: list[TrialSpec], folder: Path) -> bool:
         """Train these again, in a scratch folder. Returns whether their scores stay the same."""
@@ -194,9 +193,8 @@ class FunctionRecipe(LoopRecipe):
 
     def run_trials(self, runs: list[TrialSpec], title: str) -> None:
         for run in runs:
-            started, study = time.monotonic(), run.folder.path.parents[1]
-            earlier = earlier_report(study, run.trial) if self.config.resume else None
-            report = earlier or self._call(run)
+            started = time.monotonic()
+            report = self._call(run)
             report["higher_is_better"] = self.metric.higher_is_better
             finish(run, report, time.monotonic() - started)
             score = run.folder.summary()["test_score"]

@@ -6,10 +6,9 @@ recorded neither a run's start nor its split.
 
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-from early_late.store.identity import OUR_SOURCE, Identity, digest
+from early_late.store.identity import OUR_SOURCE, Identity
 
 FIRST_RELEASE = "0.1.0"
 EARLIER_SCORES = "trials"  # the folder in which format 2 kept the scores of an own loop
@@ -111,18 +110,3 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
             if "momentum" in slots:
                 slots["momentum_buffer"] = slots.pop("momentum")
     return {"other_scores": {}, "layers": []} | content
-
-
-def earlier_report(study: Path, trial: dict[str, Any]) -> dict[str, Any] | None:
-    """Format 2 kept only the scores of an own loop's trial, under a hash of the function."""
-    import numpy as np
-
-    setting = {key: trial[key] for key in ("schedule", "rate", "cutoff_share", "lr_factor")}
-    name = f"{trial['split']}-{trial['schedule']}-seed{trial['seed']}"
-    versions = sorted(study.glob(f"{EARLIER_SCORES}/*/"), key=lambda path: path.stat().st_mtime)
-    files = [latest / f"{name}-{digest([setting, trial['kind']])}.npy" for latest in versions[-1:]]
-    if not (files and files[0].exists()):
-        return None
-    unknown = dict.fromkeys(("steps_done", "stays_on", "gradients", "layers", "read_back"), ())
-    report = {"scores": np.load(files[0]), "groups": None, "read": list(trial), "total_steps": 0}
-    return report | unknown | {"drops_only_in_head": False}
