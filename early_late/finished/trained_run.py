@@ -13,7 +13,6 @@ from early_late.base.errors import UserError
 from early_late.base.tensors import send
 from early_late.config.overrides import quote_text
 from early_late.data.prediction_inputs import prepare_inputs
-from early_late.dropout.sites import find_sites, mark_included_rates
 from early_late.finished.reopen import RESTORE_ADVICE, finished_run, load_trained_weights, reopen
 from early_late.models.build import build_model, call
 from early_late.models.weights import sample_outputs
@@ -57,12 +56,8 @@ def load_run(folder: str | Path, *overrides: str) -> TrainedRun:
         preprocessing = loader.data.preprocessing
     else:
         inputs, expected = checkpoint["sample"]
-        facts = preprocessing["facts"] | {"dropout_kind": config.dropout_kind}
-        model = build_model(config.model, facts, config.seed, inputs)
+        model = build_model(config, preprocessing["facts"], inputs)
         load_trained_weights(model, checkpoint, path)
-        mark_included_rates(model, config.dropout.kind, config.dropout.include)
-        for site in find_sites(model):
-            site.set_rate(0.0)
         # The margin is for the rounding of another device.
         if not (sample_outputs(model.eval(), inputs) - expected).norm() <= 0.01 * expected.norm():
             raise UserError(f"The model of {path} no longer computes the same.\n{RESTORE_ADVICE}")

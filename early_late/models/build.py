@@ -13,6 +13,8 @@ from torch import nn
 from early_late.base.errors import UserError, as_user_error
 from early_late.base.randomness import Stream, derive, seeded
 from early_late.config.parts import bind, find_target
+from early_late.config.schema import Config
+from early_late.dropout.sites import find_sites, mark_included_rates
 
 RESERVED = ("_target_", "label", "checkpoint")  # the other keys are the target's arguments
 MAX_TENSORS = 50_000
@@ -29,12 +31,11 @@ def call(model: nn.Module, inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, dict) else model(inputs)
 
 
-def build_model(
-    config: dict[str, Any], facts: dict[str, Any], seed: int, example: Any = None
-) -> nn.Module:
-    """`example` is a batch of inputs, from which lazy layers take their sizes."""
-    path, label = config["_target_"], label_of(config)
-    options = {key: value for key, value in config.items() if key not in RESERVED}
+def build_model(config: Config, facts: dict[str, Any], example: Any = None) -> nn.Module:
+    """The model, with every drop rate at zero. Lazy layers take their sizes from `example`."""
+    path, label = config.model["_target_"], label_of(config.model)
+    facts, seed = facts | {"dropout_kind": config.dropout_kind}, config.seed
+    options = {key: value for key, value in config.model.items() if key not in RESERVED}
     if path.startswith("early_late.") and type(options.get("pretrained", False)) is not bool:
         raise UserError("model.pretrained must be true or false.")
     parameters = inspect.signature(find_target("model", path)).parameters.values()
@@ -51,6 +52,10 @@ def build_model(
             raise TypeError(f"it gave a {type(model).__name__}, not a torch module")
         if example is not None and any(map(nn.parameter.is_lazy, model.parameters())):
             call(model.eval(), example)
+    # Also without dropout: a rate that only dropout.include makes known must be zero there too.
+    mark_included_rates(model, config.dropout.kind, config.dropout.include)
+    for site in find_sites(model):
+        site.set_rate(0.0)
     # Weights that were saved in 16 bits would round most small updates away.
     return model.float().train()
 
@@ -90,8 +95,5 @@ def size_limit() -> Iterator[None]:
                 "machine's memory. Use a smaller model or dataset.image_size."
             )
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(count)
-    try:
+    with nn.modules.module.register_module_parameter_registration_hook(count):
         yield
-    finally:
-        hook.remove()

@@ -5,6 +5,8 @@ The trainer sets every rate. Building with a drop path above 0 only makes timm c
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from timm.layers import DropPath, trunc_normal_
@@ -28,7 +30,8 @@ def vit(
     class_token_std: float | None = None,
 ) -> nn.Module:
     shape = {"embed_dim": width, "depth": depth, "num_heads": heads}
-    model = _patched(VisionTransformer, in_channels, image_size, num_classes, patch_size, shape)
+    build = partial(VisionTransformer, in_chans=in_channels, num_classes=num_classes, **shape)
+    model = _patched(build, image_size, patch_size)
     if class_token_std is not None:
         [token] = (p for name, p in model.named_parameters() if name.endswith("cls_token"))
         trunc_normal_(token, std=class_token_std)
@@ -44,7 +47,8 @@ def mixer(
     patch_size: int | None,
 ) -> nn.Module:
     shape = {"embed_dim": width, "num_blocks": depth}
-    return _patched(MlpMixer, in_channels, image_size, num_classes, patch_size, shape)
+    build = partial(MlpMixer, in_chans=in_channels, num_classes=num_classes, **shape)
+    return _patched(build, image_size, patch_size)
 
 
 def swin(
@@ -100,23 +104,11 @@ def resnet(in_channels: int, num_classes: int, widths: list[int]) -> nn.Module:
     return model
 
 
-def _patched(
-    architecture: Any,
-    channels: int,
-    image_size: int,
-    classes: int,
-    patch_size: int | None,
-    shape: dict[str, int],
-) -> nn.Module:
+def _patched(build: Callable[..., Any], image_size: int, patch_size: int | None) -> nn.Module:
+    """A model on patches. Images are padded to a whole number of those."""
     patch_size = patch_size or math.ceil(image_size / 4)
     padding = -image_size % patch_size
-    model = architecture(
-        img_size=image_size + padding,
-        patch_size=patch_size,
-        in_chans=channels,
-        num_classes=classes,
-        **shape,
-    )
+    model = build(img_size=image_size + padding, patch_size=patch_size)
     for block in model.blocks:
         for name in ("drop_path", "drop_path1", "drop_path2"):
             if hasattr(block, name):

@@ -1,5 +1,6 @@
 """A run's model, with every drop rate at zero and the scheduled ones in hand."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,14 @@ from early_late.data.run_data import Data
 from early_late.data.splits import Inputs
 from early_late.dropout.head import weight_layers
 from early_late.dropout.layers import Dropout
-from early_late.dropout.sites import (
-    Site,
-    find_sites,
-    mark_included_rates,
-    name_matches,
-    select_sites,
-)
+from early_late.dropout.sites import Site, name_matches, select_sites
 from early_late.models.build import build_model, call
 from early_late.models.weights import load_weights, read_weights
 
 
 def model_of(config: Config, data: Data, notes: list[str] | None = None) -> nn.Module:
     """The model with every rate at zero. What to know of its weights is added to `notes`."""
-    facts = data.facts | {"dropout_kind": config.dropout_kind}
-    model = build_model(config.model, facts, config.seed, data.example[0])
+    model = build_model(config, data.facts, data.example[0])
     if config.model.get("checkpoint"):
         path = Path(config.model["checkpoint"])
         weights, _ = read_weights(path)
@@ -35,10 +29,6 @@ def model_of(config: Config, data: Data, notes: list[str] | None = None) -> nn.M
             notes.append(f"{other_head} So the head starts from random weights.")
     if config.optimizer.freeze:
         freeze(model, config.optimizer.freeze)
-    # Also without dropout: a rate that only dropout.include makes known must be zero there too.
-    mark_included_rates(model, config.dropout.kind, config.dropout.include)
-    for site in find_sites(model):
-        site.set_rate(0.0)
     return model
 
 
@@ -64,8 +54,12 @@ def set_up_model(
 @torch.no_grad()
 def called_layers(model: nn.Module, inputs: Inputs) -> list[str]:
     """The layers with a weight matrix, in the order in which an evaluation calls them."""
-    training = model.training
-    called = weight_layers(model, lambda: call(model.eval(), inputs))
+    training, called = model.training, []
+    with ExitStack() as hooks:
+        for name in weight_layers(model):
+            register = model.get_submodule(name).register_forward_pre_hook
+            hooks.enter_context(register(lambda *_, name=name: called.append(name)))
+        call(model.eval(), inputs)
     model.train(training)
     return called
 

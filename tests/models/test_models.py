@@ -49,11 +49,8 @@ PAPER = {
 def test_the_papers_parameter_counts_places_and_ramp(name):
     parameters, blocks, places = PAPER[name]
     with torch.device("meta"):
-        model = build_model(
-            Composer([f"model={name}"]).config().model,
-            {"in_channels": 3, "image_size": 224, "num_classes": 1000},
-            0,
-        )
+        facts = {"in_channels": 3, "image_size": 224, "num_classes": 1000}
+        model = build_model(Composer([f"model={name}"]).config(), facts)
     assert sum(p.numel() for p in model.parameters()) == parameters
     assert [site.name for site in find_sites(model) if site.kind == "dropout"] == places
     rates = {}

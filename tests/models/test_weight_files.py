@@ -40,9 +40,9 @@ THEIR_NAMES = {
 
 
 def built(name, classes, seed):
-    config = Composer([f"model={name}", *FAMILIES[name]]).config().model
+    config = Composer([f"model={name}", f"seed={seed}", *FAMILIES[name]]).config()
     facts = {"in_channels": 3, "image_size": 224, "num_classes": classes}
-    return build_model(config, facts, seed).eval()
+    return build_model(config, facts).eval()
 
 
 def save_as_the_papers_code(model, name=""):
