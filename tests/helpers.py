@@ -49,7 +49,7 @@ def plan_of(*overrides, config_dir=None):
 
 
 def trainer_of(run, ranks=CPU):
-    return Trainer(run, Loader(run, run.data, ranks))
+    return Trainer(Loader(run, run.data, ranks))
 
 
 def first_batch(loader):

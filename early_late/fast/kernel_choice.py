@@ -24,7 +24,7 @@ from early_late.models.setup import model_of
 from early_late.store.identity import TREATMENT, digest, without
 from early_late.tasks.task import tensor_of
 from early_late.training.batches import Loader
-from early_late.training.devices import for_prediction, using_threads
+from early_late.training.devices import using_threads
 
 # A step's work is judged by the tensors that it keeps for its backward pass, counted in values.
 VALUES_PER_THREAD = 2_000_000  # with less to do, another thread only waits
@@ -114,7 +114,7 @@ class _Trial:
         self.is_bf16 = config.precision == "bf16"
         self.is_streamed = isinstance(data.train, FileSplit)
         self.model = model_of(config, data)
-        self.predict = for_prediction(self.model, config.precision, data, loader.ranks.device)
+        self.predict = loader.calling(self.model)
         with closing(loader.training_batches(0)) as batches:
             self.inputs, self.targets = next(iter(next(batches)))
 

@@ -39,7 +39,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "599bbdb142"
+CHECKED_AGAINST = "dc804e0ec3"
 
 
 def may_stack(run: RunSpec) -> bool:
@@ -119,7 +119,7 @@ def _try_libraries(loader: Loader) -> str | None:
 
 def _trial_trainer(loader: Loader) -> Trainer:
     """The same for every schedule: all dropout layers on."""
-    trainer = Trainer(replace(loader.run, rate_at=lambda step: TRIAL_RATE), loader)
+    trainer = Trainer(replace(loader, run=replace(loader.run, rate_at=lambda step: TRIAL_RATE)))
     trainer.dropout_sites = [site for site in find_sites(trainer.model) if site.kind == "dropout"]
     trainer.optimizer = cast(Any, IdleOptimizer({}))
     return trainer

@@ -19,7 +19,7 @@ from early_late.store.identity import DATA_LAYOUT, changed_keys, differences
 from early_late.store.migrations.records import upgrade_config
 from early_late.training.batches import Loader
 from early_late.training.checkpoint import load_checkpoint, restore_model
-from early_late.training.devices import Ranks, for_prediction, pick_device, process_settings
+from early_late.training.devices import Ranks, pick_device, process_settings
 from early_late.training.evaluation import evaluate
 from early_late.training.history import Evaluation, metrics_of
 from early_late.training.prepare import prepare
@@ -92,9 +92,7 @@ def evaluate_alone(
         process_settings(device, config.precision, config.threads),
         speed_ups.tuned(model.to(device), loader),
     ):
-        return evaluate(
-            for_prediction(model, config.precision, loader.data, device), loader, splits
-        )
+        return evaluate(loader.calling(model), loader, splits)
 
 
 def _check_against_record(run: RunSpec, evaluation: Evaluation) -> None:

@@ -84,7 +84,7 @@ def _seconds_per_example(stack: list[RunSpec], launcher: Launcher, runs: int) ->
     threads = first.config.threads or launcher.threads(runs)
     with process_settings(ranks.device, first.config.precision, threads):
         count = speed_ups.stack_size(loaders[0], len(light))
-        trainers = [Trainer(loader.run, loader) for loader in loaders[:count]]
+        trainers = [Trainer(loader) for loader in loaders[:count]]
         trainers[0].optimizer = NO_OPTIMIZER
         with (
             speed_ups.accelerated(trainers) as (trainer, _),

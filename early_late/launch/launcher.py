@@ -13,7 +13,7 @@ from early_late.base.errors import UserError
 from early_late.config.compose import check_sweeper
 from early_late.launch.callbacks import Callbacks, callbacks_of
 from early_late.launch.speed import group_runs
-from early_late.training.devices import pick_device, started_by_torchrun
+from early_late.training.devices import pick_device, process_count
 from early_late.training.spec import RunSpec
 
 MAX_REQUEUES = 100
@@ -63,7 +63,7 @@ class Launcher:
 
 
 def choose_launcher(raw: DictConfig) -> Launcher:
-    if started_by_torchrun():
+    if process_count() > 1:
         raise UserError("torchrun shares out one `train`. For many runs, use hydra/launcher=...")
     check_sweeper(raw)
     node = cast(dict[str, Any], OmegaConf.to_container(raw.hydra.launcher))

@@ -98,7 +98,7 @@ def train_runs(
 def _train(
     group: list[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
 ) -> None:
-    trainers = [Trainer(run, replace(loader, run=run)) for run, _ in group]
+    trainers = [Trainer(replace(loader, run=run)) for run, _ in group]
     for trainer, (_, checkpoint) in zip(trainers, group, strict=True):
         if checkpoint:
             restore(trainer, checkpoint)

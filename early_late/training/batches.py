@@ -7,14 +7,14 @@ from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from early_late.base.randomness import Stream, derive, generator
 from early_late.config.schema import AugmentConfig
 from early_late.data.run_data import Data
 from early_late.data.splits import Batches, Inputs, Request, Split, TensorSplit
 from early_late.data.streaming import streamed
-from early_late.training.devices import Ranks
+from early_late.training.devices import Calling, Ranks
 from early_late.training.spec import RunSpec
 
 # The examples of one update, as `accumulation_steps` micro-batches of (inputs, targets).
@@ -28,6 +28,12 @@ class Loader:
     ranks: Ranks
     check_stop: Callable[[], None] = lambda: None  # raises Stopped after a signal
     evaluation_size: int | None = None  # examples in one pass of an evaluation, if set
+
+    def calling(self, model: nn.Module) -> nn.Module:
+        """What to call with a batch's inputs: the model, if need be in a wrapper."""
+        bf16 = self.run.config.precision == "bf16"
+        is_plain = not (bf16 or isinstance(self.data.example[0], dict))
+        return model if is_plain else Calling(model, bf16, self.ranks.device)
 
     def training_batches(self, start: int) -> Generator[Batch, None, None]:
         """Every batch from step `start` on. Each must be used up before the next is taken."""

@@ -18,6 +18,8 @@ from early_late.store.folder import FINAL, FORMAT_VERSION, check_version
 from early_late.store.migrations.records import upgrade_checkpoint
 from early_late.training.trainer import Trainer
 
+HISTORY = ("epochs", "gradients", "layers", "seconds", "probe_seconds")  # saved as they are
+
 
 def save_checkpoint(trainer: Trainer) -> None:
     history, folder = trainer.history, trainer.run.folder
@@ -26,15 +28,11 @@ def save_checkpoint(trainer: Trainer) -> None:
         "format_version": FORMAT_VERSION,
         "identity": folder.identity_hash(),
         "step": trainer.step,
-        "epochs": history.epochs,
-        "gradients": history.gradients,
-        "layers": history.layers,
+        **{key: getattr(history, key) for key in HISTORY},
         "scores": scores.pop(trainer.run.metric.name, None),
         "other_scores": scores,  # so that a study on another metric can reuse the run
         "preprocessing": trainer.loader.data.preprocessing,
         "sample": _sample(trainer) if history.status == "finished" else None,
-        "seconds": history.seconds,
-        "probe_seconds": history.probe_seconds,
     }
     keeps = trainer.run.keeps if history.status in FINAL else "all"
     if keeps != "scores":
@@ -63,9 +61,8 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         by_index = {index: state[name] for index, name in enumerate(names) if state.get(name)}
         trainer.optimizer.load_state_dict({"state": by_index, "param_groups": groups})
     trainer.probe.gradient_before = checkpoint.get("gradient_before")
-    history.epochs, history.gradients = checkpoint["epochs"], checkpoint["gradients"]
-    history.layers = checkpoint["layers"]
-    history.seconds, history.probe_seconds = checkpoint["seconds"], checkpoint["probe_seconds"]
+    for key in HISTORY:
+        setattr(history, key, checkpoint[key])
     if checkpoint["scores"] is not None:
         scores = checkpoint["other_scores"] | {trainer.run.metric.name: checkpoint["scores"]}
         history.scores = {name: values.numpy() for name, values in scores.items()}

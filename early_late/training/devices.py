@@ -15,7 +15,6 @@ from early_late.base.allocator import keep_freed_memory
 from early_late.base.errors import UserError
 from early_late.base.tensors import send
 from early_late.config.schema import Config
-from early_late.data.run_data import Data
 from early_late.models.build import call
 
 
@@ -77,16 +76,13 @@ class Ranks:
 
 
 def process_count() -> int:
+    """Above 1 only under torchrun."""
     return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
-
-
-def started_by_torchrun() -> bool:
-    return process_count() > 1
 
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
-    if not started_by_torchrun():
+    if process_count() == 1:
         yield Ranks(pick_device(device_name))
         return
     device = pick_device(device_name, int(os.environ["LOCAL_RANK"]))
@@ -138,11 +134,6 @@ class Calling(nn.Module):
     def forward(self, inputs: Any) -> Any:
         with torch.autocast(self.device_type, torch.bfloat16) if self.bf16 else nullcontext():
             return call(self.model, inputs)
-
-
-def for_prediction(model: nn.Module, precision: str, data: Data, device: torch.device) -> nn.Module:
-    bf16 = precision == "bf16"
-    return Calling(model, bf16, device) if bf16 or isinstance(data.example[0], dict) else model
 
 
 def for_training(model: nn.Module, config: Config, ranks: Ranks) -> nn.Module:

@@ -21,7 +21,6 @@ from early_late.gradients.statistics import GradientStats, Reference, cosine
 from early_late.models.small import MLP
 from early_late.store.folder import Row
 from early_late.training.batches import Loader
-from early_late.training.devices import Calling
 from early_late.training.spec import RunSpec
 
 REFERENCE, MINI_BATCHES, MASKS = range(3)  # each has a random stream of its own
@@ -42,9 +41,11 @@ SMALL_MLP_WHOLE_SET_COST = 1 / 3
 
 
 class Probe:
-    def __init__(self, run: RunSpec, model: nn.Module, sites: list[Site], loader: Loader) -> None:
+    def __init__(self, model: nn.Module, sites: list[Site], loader: Loader) -> None:
         """The model must still hold its initial weights."""
-        self.run, self.model, self.sites, self.loader = run, model, sites, loader
+        self.model, self.sites, self.loader = model, sites, loader
+        self.run = run = loader.run
+        self.predict = loader.calling(model)
         self.meter = Meter(model, self._mean_loss, loader.ranks.sum, run.config.gde.by_layer)
         self.initial_weights = self._weights() if run.probe_steps else torch.empty(0)
         self.chunk_size = run.micro_batch_size  # of the whole set; BatchNorm and mixup depend on it
@@ -72,10 +73,7 @@ class Probe:
             "reference_size": reference_size,
             "whole_set_cosine": math.nan if before is None else cosine(before, reference.gradient),
         }
-        layers = stats.layer_rows(step)
-        if isinstance(self.model, Calling):  # every name starts with that wrapper's "model"
-            layers = [layer | {"layer": layer["layer"].partition(".")[2]} for layer in layers]
-        return row, layers, time.monotonic() - started
+        return row, stats.layer_rows(step), time.monotonic() - started
 
     def look_ahead(self, step: int) -> float:
         """For gde.cosine: today's gradient on the next step's examples. Returns the seconds."""
@@ -121,7 +119,7 @@ class Probe:
 
     def _mean_loss(self, batch: tuple[Inputs, Tensor]) -> tuple[Tensor, float]:
         inputs, targets = batch
-        loss_sum, count = self.run.task.loss(self.model(inputs), targets)
+        loss_sum, count = self.run.task.loss(self.predict(inputs), targets)
         return loss_sum / float(count), float(count)
 
     def _weights(self) -> Tensor:

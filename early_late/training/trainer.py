@@ -12,13 +12,12 @@ from early_late.base.randomness import Stream, derive, seed_all
 from early_late.data.splits import Inputs
 from early_late.models.setup import set_up_model
 from early_late.training.batches import Batch, Loader
-from early_late.training.devices import for_prediction, for_training, syncing_gradients
+from early_late.training.devices import for_training, syncing_gradients
 from early_late.training.ema import WeightEMA
 from early_late.training.evaluation import evaluate
 from early_late.training.history import History
 from early_late.training.optimizer import build_optimizer, set_learning_rate
 from early_late.training.probe import Probe
-from early_late.training.spec import RunSpec
 
 
 def train(trainer: "Trainer", after_step: Callable[[], None]) -> None:
@@ -37,19 +36,18 @@ def train(trainer: "Trainer", after_step: Callable[[], None]) -> None:
 
 
 class Trainer:
-    def __init__(self, run: RunSpec, loader: Loader) -> None:
-        self.run, self.loader, self.ranks = run, loader, loader.ranks
+    def __init__(self, loader: Loader) -> None:
+        self.loader, self.ranks = loader, loader.ranks
+        self.run = run = loader.run
         self.model, self.dropout_sites = set_up_model(run.config, loader.data)
         self.model.to(self.ranks.device)
         self.parameters = list(self.model.parameters())
         self.step = 0  # the number of updates done
         self.history = History(run)
         # Two ways to call the same model: the second adds DDP and torch.compile, where asked for.
-        self.predict = for_prediction(
-            self.model, run.config.precision, loader.data, self.ranks.device
-        )
+        self.predict = loader.calling(self.model)
         self.forward = for_training(self.predict, run.config, self.ranks)
-        self.probe = Probe(run, self.predict, self.dropout_sites, loader)
+        self.probe = Probe(self.model, self.dropout_sites, loader)
         self.ema = WeightEMA(self.model, run.config.ema_decay) if run.config.ema_decay else None
 
     @cached_property

@@ -158,7 +158,7 @@ def test_a_result_does_not_depend_on_the_stack_by_a_bit(tmp_path_factory, width,
 )
 def test_the_shipped_mlps_really_stack(options):
     loader = trainer_of(prepared(*options.split())).loader
-    with accelerated([Trainer(loader.run, loader)]) as (stepping, _):
+    with accelerated([Trainer(loader)]) as (stepping, _):
         assert isinstance(stepping, MLPStack)
     if not options:
         assert stack_size(loader, 10) == 10
