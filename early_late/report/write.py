@@ -24,7 +24,7 @@ from early_late.report.figures import STYLE, Drawing
 from early_late.report.gradient_tables import gde_parts_table, gradient_table
 from early_late.report.heat_map import draw_heat_map
 from early_late.report.layers import draw_layers
-from early_late.report.page import render_answer, render_page
+from early_late.report.page import render
 from early_late.report.results import Results
 from early_late.report.tables import Table, arm_numbers, arm_table, as_csv, run_table, tuning_table
 from early_late.report.tensorboard_view import tensorboard_files
@@ -75,17 +75,19 @@ def write_report(results: Results, output: Path) -> Study:
     if sum(len(arm.finished) for arm in results.arms) > 1:
         files = tensorboard_files(results, opening, tables, list(drawn.values()))
     title = f"{(results.study.get('name') or 'report').capitalize()}: {results.title}"
+    page = {"answer": opening, "tables": tables, "drawings": drawn, "headings": [*tables | drawn]}
+    page |= {"title": title, "tensorboard": TENSORBOARD if files else ""}
     texts = {
         "results.csv": as_csv(rows),
         "table.md": "\n".join(table.markdown() for table in tables.values()),
         "table.tex": "\n".join(table.latex() for table in tables.values()),
-        "report.html": render_page(title, opening, tables, drawn, results, bool(files)),
+        "report.html": render("report.html", results, **page),
     }
     files |= {name: text.encode() for name, text in texts.items()}
     for drawing in drawn.values():
         files |= drawing.files
     Outputs(output, "report").write(files)
-    html = render_answer(opening, _only(main, tables), _only(main, drawn))
+    html = render("notebook.html", results, **page)
     return Study(output, opening, arm_numbers(results), rows, html)
 
 
@@ -134,7 +136,3 @@ def _tables(results: Results) -> dict[str, Table]:
     if results.is_about_gradients:
         tables |= {"Gradients": gradient_table(results), GDE_PARTS: gde_parts_table(results)}
     return {heading: table for heading, table in tables.items() if table is not None}
-
-
-def _only(heading: str, parts: dict) -> dict:
-    return {heading: parts[heading]} if heading in parts else {}

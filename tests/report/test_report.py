@@ -325,7 +325,7 @@ def test_the_gradient_figure_has_one_arm_of_each_schedule_and_the_page_explains_
     labels = [line.get_label() for line in drawing.figure.axes[0].get_lines()]
     assert labels == ["none", "standard", "early, cutoff 0.3"]
     run("report", "out")
-    page = Path("out/report.html").read_text()
+    page = " ".join(Path("out/report.html").read_text().split())
     assert "sweep study=gradients" in page and "gradient direction variance (GDV) is" in page
 
 
