@@ -10,7 +10,7 @@ import pandas as pd
 
 from early_late.report.collect import collect
 from early_late.report.gradient_tables import GDE_PARTS
-from early_late.report.paper import PAPER_GDE, PAPER_GDE_STEPS
+from early_late.report.paper import PAPER_GDE
 from early_late.report.results import ArmResults
 from early_late.report.tables import Table
 from early_late.studies.statistics import over_seeds
@@ -19,11 +19,10 @@ PARTS = {"gdv": "GDV"} | {column: name for column, name in GDE_PARTS.items() if 
 
 
 def beside_the_paper(none: ArmResults, standard: ArmResults) -> Table:
-    paper = pd.DataFrame(PAPER_GDE, PAPER_GDE_STEPS)
-    steps = paper.index.intersection(none.curve("gde").index)
+    steps = PAPER_GDE.index.intersection(none.curve("gde").index)
     curves = [
-        paper[["none"]],
-        paper[["standard"]],
+        PAPER_GDE[["none"]],
+        PAPER_GDE[["standard"]],
         none.curve("gde"),
         standard.curve("gde"),
         standard.curve_change("gde"),
@@ -50,7 +49,7 @@ def parts(arms: list[ArmResults]) -> Table:
 
 
 def layer_shares(arm: ArmResults) -> Table:
-    layers = pd.concat(pd.read_csv(run.folder.path / "layers.csv") for run in arm.finished.values())
+    layers = pd.concat(arm.layers)
     # The ViT itself holds the class token and the position embedding, and has no name.
     groups = layers["layer"].fillna("embeddings").str.extract(r"(blocks\.\d+|\w+)")[0].to_numpy()
     sums = layers.assign(group=groups).pivot_table("share", "step", "group", "sum", sort=False)

@@ -1,11 +1,11 @@
 """Our results beside those of Liu et al., "Dropout Reduces Underfitting" (arXiv 2303.01500)."""
 
-from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import yaml
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from early_late.report.figures import COLOURS, Drawing, caption, draw_mean, legend_name, step_axes
 from early_late.report.results import Results
@@ -13,50 +13,8 @@ from early_late.report.results import Results
 CUTOFF = "schedule.cutoff_epoch"
 PAPER_COLOUR = "#AA3377"
 BOLD = {"weight": "bold"}
-
-
-@dataclass
-class PaperCurve:
-    label: str
-    epochs: int
-    reference: str  # the schedule that the paper measures this one against
-    reference_accuracy: float
-    accuracy_by_cutoff: dict[int, float]
-
-
-# Top-1 accuracy on ImageNet-1K in percent, as the paper reports it.
-PAPER_CUTOFFS = {
-    "early": PaperCurve(
-        "ViT-T on ImageNet, early dropout",
-        epochs=600,
-        reference="none",
-        reference_accuracy=76.29,
-        accuracy_by_cutoff={2: 76.22, 5: 76.47, 20: 76.56, 50: 76.70}
-        | {100: 76.64, 150: 76.55, 300: 76.62, 450: 76.28},
-    ),
-    "late": PaperCurve(
-        "ViT-B on ImageNet, late stochastic depth",
-        epochs=300,
-        reference="standard",
-        reference_accuracy=81.6,
-        accuracy_by_cutoff={2: 81.44, 5: 81.80, 20: 82.15, 50: 82.28}
-        | {100: 81.94, 150: 81.64, 200: 81.09},
-    ),
-}
-# Read from the paper's plot: ViT-T at steps 100, 200, ... 3,000 of 93,600, with rate 0 and 0.1.
-PAPER_GDE_STEPS = range(100, 3001, 100)
-PAPER_GDE = {
-    "none": [
-        *(0.3396, 0.2982, 0.2019, 0.1844, 0.1004, 0.1012, 0.0856, 0.1060, 0.0533, 0.0408),
-        *(0.0821, 0.0522, 0.1229, 0.0522, 0.0850, 0.0850, 0.0575, 0.0641, 0.0472, 0.0943),
-        *(0.0512, 0.0759, 0.0596, 0.0612, 0.0769, 0.0567, 0.0571, 0.0421, 0.0735, 0.0707),
-    ],
-    "standard": [
-        *(0.2644, 0.1698, 0.1525, 0.1151, 0.0483, 0.0513, 0.0292, 0.0438, 0.1522, 0.0299),
-        *(0.1094, 0.0879, 0.1241, 0.1521, 0.0874, 0.0812, 0.0921, 0.1063, 0.0993, 0.1206),
-        *(0.1629, 0.1926, 0.0860, 0.1363, 0.0963, 0.3123, 0.2272, 0.0874, 0.1654, 0.2364),
-    ],
-}
+PAPER = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+PAPER_GDE = pd.DataFrame(PAPER["gde"], index=range(100, 3001, 100))
 
 
 def draw_cutoffs(results: Results) -> Drawing | None:
@@ -65,10 +23,10 @@ def draw_cutoffs(results: Results) -> Drawing | None:
     schedules = {arm.schedule for arm in arms}
     if results.shown != [CUTOFF] or results.metric.name != "accuracy" or len(schedules) != 1:
         return None
-    paper = PAPER_CUTOFFS.get(arms[0].schedule)
-    reference = next((a for a in results.arms if paper and a.schedule == paper.reference), None)
+    paper = PAPER["cutoffs"].get(arms[0].schedule, {})
+    reference = next((a for a in results.arms if a.schedule == paper.get("reference")), None)
     gains = [arm.minus(reference, results.column) for arm in arms]
-    if paper is None or reference is None or not all(gain.n for gain in gains):
+    if reference is None or not all(gain.n for gain in gains):
         return None
 
     figure = Figure(figsize=(7.5, 3.9), layout="constrained")
@@ -82,16 +40,16 @@ def draw_cutoffs(results: Results) -> Drawing | None:
     interval = f" (band: 95% interval over {min(seeds)} seeds)" if min(seeds) > 1 else ""
     here = f"Here: {results.title[:45]}, {legend_name(arms[0])}{interval}"
     axes.plot(shares, means, "o-", color=colour, linewidth=2, zorder=3, label=here)
-    theirs = pd.Series(paper.accuracy_by_cutoff) - paper.reference_accuracy
-    theirs.index /= paper.epochs
-    axes.plot(theirs, "s--", color=PAPER_COLOUR, mfc="white", ms=5, label=f"Paper: {paper.label}")
+    theirs = pd.Series(paper["accuracy"]) - paper["reference_accuracy"]
+    theirs.index /= paper["epochs"]
+    axes.plot(theirs, "s--", c=PAPER_COLOUR, mfc="white", ms=5, label=f"Paper: {paper['label']}")
     figure.legend(loc="outside lower center")
     axes.set(xscale="log", xlabel="Cutoff as a share of the run (log scale)")
     start = axes.get_xlim()[0]
     ticks = [share for share in (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1) if share >= start]
     axes.set_xticks(ticks, [f"{100 * share:g}%" for share in ticks])
-    axes.xaxis.set_minor_locator(NullLocator())
-    over = "no dropout" if paper.reference == "none" else "the standard schedule"
+    axes.minorticks_off()
+    over = "no dropout" if reference.schedule == "none" else "the standard schedule"
     best = "Best " + results.held_out if results.at_best_epoch else results.held_out.capitalize()
     axes.set_ylabel(f"{best} accuracy: gain over\n{over} (points)")
     reading = (
@@ -112,7 +70,7 @@ def draw_gde(results: Results) -> Drawing | None:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     theirs, ours = figure.subplots(1, 2, sharex=True, sharey=True)
     for schedule, name in (("none", "no dropout"), ("standard", "standard dropout")):
-        theirs.plot(PAPER_GDE_STEPS, PAPER_GDE[schedule], ".-", color=COLOURS[schedule], label=name)
+        theirs.plot(PAPER_GDE[schedule], ".-", color=COLOURS[schedule], label=name)
     for arm, curve in curves.items():
         draw_mean(ours, curve, color=COLOURS[arm.schedule], label=legend_name(arm))
     sources = {theirs: "Paper: ViT-T on ImageNet", ours: f"Here: {results.title[:35]}"}
