@@ -16,7 +16,7 @@ from early_late.models.trial import HEAD_ONLY
 from early_late.studies import no_verdict
 from early_late.studies.diagnosis import Diagnosis
 from early_late.studies.folder import StudyFolder
-from early_late.studies.recipe import Arm, Recipe, Run, Settings
+from early_late.studies.recipe import Recipe, Run, Settings
 from early_late.studies.sentences import Wording
 from early_late.studies.trainer_recipe import TrainerRecipe
 from early_late.studies.trials import Request, Setting, Trials
@@ -44,11 +44,12 @@ def find_verdict(
     folder = StudyFolder(recipe, {"name": "diagnose"})
     runner = _Runner(folder)
     own_schedule = config.schedule.name if config.schedule._target_ else None
-    example = runner.arm(Setting(own_schedule or "standard", rate))
-    if own_schedule and "schedule.cutoff_epoch" not in example.run.identity:
+    example = Setting(own_schedule or "standard", rate)
+    on_test, on_validation = runner.run(example, "test"), runner.run(example, "validation")
+    if own_schedule and "schedule.cutoff_epoch" not in on_test.identity:
         config.diagnose.cutoff_shares = [0.0]
     if isinstance(recipe, TrainerRecipe):
-        trivial = _check_before_training(example.run, example.validation_run)
+        trivial = _check_before_training(on_test, on_validation)
     trials = Trials(runner, recipe.metric)
     diagnosis = Diagnosis(trials, config.diagnose, rate, config.seed, trivial, own_schedule)
 
@@ -56,7 +57,7 @@ def find_verdict(
     recipe.check_plan(folder.path)
     chosen = CHOSEN_KEYS if own_schedule else ("schedule", *CHOSEN_KEYS)
     unused = recipe.notes_on_unused(chosen, "diagnose chooses it.")
-    show_notes([*example.validation_run.notes, *folder.notes, *unused])
+    show_notes([*on_validation.notes, *folder.notes, *unused])
     if config.dry_run:
         say(f"If the regime is clear: about {recipe.describe_cost(stages)}")
         return None
@@ -86,10 +87,10 @@ class _Runner:
 
     def __init__(self, folder: StudyFolder) -> None:
         self.folder, self.recipe = folder, folder.recipe
-        self.arms: dict[Setting, Arm] = {}
+        self.prepared: dict[tuple[Setting, str], Run] = {}
         self.stays_on: set[str] = set()  # what dropped in a user's loop, in spite of the schedule
         self.lr: float | None = None  # the user's own, where we know it
-        self.fixed: Settings = {"dataset.evaluate_on": "test"}
+        self.fixed: Settings = {}
         if isinstance(self.recipe, TrainerRecipe):
             base, composer = self.recipe.base, self.recipe.composer
             self.lr = base.peak_lr
@@ -108,24 +109,22 @@ class _Runner:
     def runs(self, requests: list[Request]) -> list[Run]:
         """All requests are for the same split."""
         probe = bool(self.recipe.config.gde.enabled)
-        on_test = any(request.split == "test" for request in requests)
-        runs = []
-        for setting, seed, _ in requests:
-            arm = self.arm(setting)
-            runs.append((arm.run if on_test else arm.validation_run).with_seed(seed, probe))
-        self.folder.place(runs, final=on_test)
+        runs = [self.run(r.setting, r.split).with_seed(r.seed, probe) for r in requests]
+        self.folder.place(runs, final=any(request.split == "test" for request in requests))
         return runs
 
-    def arm(self, setting: Setting) -> Arm:
-        if setting not in self.arms:
-            self.arms[setting] = self.recipe.arm(self._settings(setting) | self.fixed)
-        return self.arms[setting]
+    def run(self, setting: Setting, split: str) -> Run:
+        if (setting, split) not in self.prepared:
+            settings = self._settings(setting) | self.fixed | {"dataset.evaluate_on": split}
+            self.prepared[setting, split] = self.recipe.prepare(settings)
+        return self.prepared[setting, split]
 
     def train_settings(self, setting: Setting) -> Settings:
         """For a `train` command, where a cutoff in epochs overrules one in the user's files."""
         settings = self._settings(setting)
         if settings.pop("schedule.cutoff_share", None):
-            settings["schedule.cutoff_epoch"] = self.arm(setting).run.config.schedule.cutoff_epoch
+            schedule = self.run(setting, "test").config.schedule
+            settings["schedule.cutoff_epoch"] = schedule.cutoff_epoch
         return settings
 
     def _settings(self, setting: Setting) -> Settings:

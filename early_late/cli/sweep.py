@@ -8,8 +8,8 @@ from early_late.base.console import say, show_notes
 from early_late.launch.estimate import list_runs
 from early_late.store.identity import arm_key
 from early_late.studies.folder import StudyFolder
-from early_late.studies.plan import plan_study
-from early_late.studies.recipe import Arm, Recipe, Run
+from early_late.studies.plan import Arm, plan_study
+from early_late.studies.recipe import Recipe, Run
 from early_late.studies.trials import SEED_GAP
 
 

@@ -5,9 +5,18 @@ from dataclasses import dataclass, field
 from early_late.base.errors import UserError, first_line
 from early_late.config.schema import SHARE_KEYS, StudyConfig, overruling
 from early_late.store.identity import digest
-from early_late.studies.recipe import Arm, Recipe, Settings
+from early_late.studies.recipe import Recipe, Run, Settings
 
 MAX_VALUES = 200
+
+
+@dataclass
+class Arm:
+    """One setting of the recipe, to be run with many seeds."""
+
+    settings: Settings  # what sets it apart from the user's command
+    run: Run
+    validation_run: Run = None  # only a candidate for tuning has one
 
 
 @dataclass
@@ -35,7 +44,7 @@ def plan_study(recipe: Recipe) -> Plan:
             if tunes_other_key and _matters(study.tune_key, settings):
                 plan.candidates.append(_candidates(recipe, study, settings))
             else:
-                plan.arms.append(_checked(recipe.arm(settings)))
+                plan.arms.append(Arm(settings, recipe.prepare(settings)))
         except UserError as error:
             if not study.skip_unfit:
                 raise
@@ -167,17 +176,12 @@ def _probe_settings(recipe: Recipe, study: StudyConfig) -> Settings:
 
 
 def _candidates(recipe: Recipe, study: StudyConfig, settings: Settings) -> list[Arm]:
-    values = study.tune_values or study.values or []
-    arms = [recipe.arm(settings | {str(study.tune_key): value}) for value in values]
-    return [_checked(arm, on_validation_too=True) for arm in arms]
-
-
-def _checked(arm: Arm, on_validation_too: bool = False) -> Arm:
-    """An arm prepares its runs on first use, which raises if they cannot work."""
-    _ = arm.run
-    if on_validation_too:
-        _ = arm.validation_run
-    return arm
+    arms = []
+    for value in study.tune_values or study.values or []:
+        own = settings | {str(study.tune_key): value}
+        on_validation = own | {"dataset.evaluate_on": "validation"}
+        arms.append(Arm(own, recipe.prepare(own), recipe.prepare(on_validation)))
+    return arms
 
 
 def _is_treatment(key: str | None) -> bool:

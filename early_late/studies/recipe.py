@@ -1,13 +1,11 @@
-"""A recipe is what all arms of a study share. An arm is one setting of it, run with many seeds.
+"""A recipe is what all arms of a study share.
 
 There are two kinds: our trainer's in trainer_recipe.py, and the user's own loop in integrations/.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +21,6 @@ Settings = dict[str, Any]  # by config key or group
 Run = Any  # a RunSpec or a TrialSpec. Both have `identity`, `folder`, `notes` and `with_seed`.
 
 
-@dataclass
-class Arm:
-    settings: Settings  # what sets it apart from the user's command
-    prepare: Callable[[Settings], Run]
-
-    @cached_property
-    def run(self) -> Run:
-        return self.prepare(self.settings)
-
-    @cached_property
-    def validation_run(self) -> Run:
-        return self.prepare(self.settings | {"dataset.evaluate_on": "validation"})
-
-
 class Recipe(ABC):
     label: str  # for the study's folder
     identity: Identity  # of what is trained, apart from the schedule
@@ -45,9 +29,6 @@ class Recipe(ABC):
     def __init__(self, composer: Composer) -> None:
         self.composer, self.config = composer, composer.config()
         self.config.output_dir = output_dir_of(composer.raw, "sweep")
-
-    def arm(self, settings: Settings) -> Arm:
-        return Arm(settings, self.prepare)
 
     def notes_on_unused(self, keys: Collection[str], reason: str) -> list[str]:
         """A config that serves many commands may set what one of them varies. That is no error."""
