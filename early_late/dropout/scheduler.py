@@ -50,16 +50,14 @@ class DropoutScheduler:
         exclude: str | Sequence[str] = (),
         on_created: Callable[["DropoutScheduler"], None] | None = None,
     ) -> None:
-        self._schedule: NamedSchedule | OwnSchedule
-        if callable(schedule):
-            self._schedule = OwnSchedule(schedule, total_steps)
-        else:
-            self._schedule = NamedSchedule(schedule, rate, cutoff_step, total_steps, shape)
+        if not callable(schedule):
+            schedule = NamedSchedule(schedule, rate, cutoff_step, total_steps, shape)
+        self._schedule, self._total_steps = schedule, total_steps
         include, exclude = as_patterns(include), as_patterns(exclude)
         try:
             self._sites = select_sites(model, kind, include, exclude)
         except NothingToSchedule:
-            if schedule != "none":
+            if getattr(schedule, "name", None) != "none":
                 raise
             self._sites = []  # a baseline arm may well have no layers of this kind
         self._numbers = [site for site in self._sites if not site.is_layer]
@@ -80,11 +78,14 @@ class DropoutScheduler:
 
     def set_step(self, step: int) -> None:
         """Go to the point where `step` updates are done."""
-        self.rate = self._schedule.at(step)  # of the next update
+        rate = self._schedule(step)
+        if rate is None or not 0 <= rate < 1:
+            raise ValueError(f"The schedule gave {rate} at step {step}. Give a rate in [0, 1).")
+        self.rate = float(rate)  # of the next update
         is_new, self.steps_done = step != self.steps_done, step
         for site in self._sites:
             site.set_rate(self.rate)
-        is_last = step == self._schedule.total_steps
+        is_last = step == self._total_steps
         if is_new or self.rate != self.watch.rate:
             self.watch.next_update(None if is_last else self.rate)
         if is_last:
@@ -103,7 +104,7 @@ class DropoutScheduler:
         self.watch.close()
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self._schedule, OwnSchedule):
+        if not isinstance(self._schedule, NamedSchedule):
             return {"step": self.steps_done}  # a function cannot always be pickled
         return {"step": self.steps_done, "schedule": asdict(self._schedule)}
 
@@ -112,23 +113,12 @@ class DropoutScheduler:
             raise ValueError("This state is of another schedule. Give that one, or call set_step.")
         if "schedule" in state:
             self._schedule = NamedSchedule(**state["schedule"])
+            self._total_steps = self._schedule.total_steps
         self.set_step(state["step"])
 
 
 def as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns
-
-
-@dataclass
-class OwnSchedule:
-    function: Callable[[int], float]
-    total_steps: int | None
-
-    def at(self, step: int) -> float:
-        rate = self.function(step)
-        if rate is None or not 0 <= rate < 1:
-            raise ValueError(f"The schedule gave {rate} at step {step}. Give a rate in [0, 1).")
-        return float(rate)
 
 
 @dataclass
@@ -155,7 +145,7 @@ class NamedSchedule:
         if self.name in WITH_CUTOFF:
             self.cutoff_step = self._checked_cutoff()
 
-    def at(self, step: int) -> float:
+    def __call__(self, step: int) -> float:
         function, settings = getattr(schedules, self.name), vars(self) | {"step": step}
         return function(**{key: settings[key] for key in inspect.signature(function).parameters})
 

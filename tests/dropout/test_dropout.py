@@ -32,7 +32,7 @@ from early_late.dropout.schedules import KINDS, SHAPES
 )
 def test_schedules_match_the_papers_definitions(name, shape, rates):
     schedule = NamedSchedule(name, 0.4, 3, 5, shape)
-    assert [10 * schedule.at(step) for step in range(5)] == pytest.approx(rates)
+    assert [10 * schedule(step) for step in range(5)] == pytest.approx(rates)
 
 
 @given(
@@ -40,7 +40,7 @@ def test_schedules_match_the_papers_definitions(name, shape, rates):
 )
 def test_every_schedule_reaches_its_rate_and_stays_within_it(name, shape, cutoff, rest):
     schedule = NamedSchedule(name, 0.3, cutoff, cutoff + rest, shape)
-    rates = [schedule.at(step) for step in range(cutoff + rest + 5)]
+    rates = [schedule(step) for step in range(cutoff + rest + 5)]
     assert min(rates) >= 0
     assert max(rates) == 0.3
 
@@ -50,7 +50,7 @@ def test_a_fractional_cutoff_is_the_nearest_step(shape):
     fractional, whole = (
         NamedSchedule("early", 0.1, cutoff, 1000, shape) for cutoff in (1000 / 6, 167)
     )
-    assert [fractional.at(step) for step in range(200)] == [whole.at(step) for step in range(200)]
+    assert [fractional(step) for step in range(200)] == [whole(step) for step in range(200)]
 
 
 class PretendMps(TorchFunctionMode):

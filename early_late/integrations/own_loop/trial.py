@@ -113,7 +113,7 @@ class Trial:
     def rate_at(self, step: int, total_steps: int) -> float:
         """The drop rate of the update numbered `step`, from 0, for a model outside PyTorch."""
         cutoff, self.record.total_steps = self._cutoff_step(total_steps), int(total_steps)
-        return NamedSchedule(self.schedule, self.rate, cutoff, total_steps).at(step)
+        return NamedSchedule(self.schedule, self.rate, cutoff, total_steps)(step)
 
     def log_gradients(self, step: int, stats: GradientStats) -> None:
         """Keep what `measure_gradients` gave after `step` updates, for the report's figures."""
