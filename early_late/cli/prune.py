@@ -3,15 +3,17 @@
 import re
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from early_late.base.console import say, say_unwrapped, short, show_table
 from early_late.base.errors import UserError
 from early_late.base.files import output_path
 from early_late.finished.pruning import METHODS, pruning_curves
 from early_late.finished.reopen import reopen
-from early_late.report.figures import draw_pruning, figure_files
+from early_late.report.figures import STYLE, Drawing, clip_axis
 from early_late.report.tables import as_csv
 from early_late.store.identity import digest
 from early_late.store.outputs import Outputs
@@ -36,7 +38,7 @@ def prune(paths: list[Path], overrides: list[str], output_dir: str | None, draws
     table = pd.DataFrame(curves)
 
     folder = output_path(output_dir, f"prune-{digest([identities, draws])}")
-    files = {"prune.csv": as_csv(table).encode()} | figure_files(draw_pruning(table), "prune")
+    files = {"prune.csv": as_csv(table).encode()} | _draw(table).files
     Outputs(folder, "prune").write(files)
     for name, rows in table.groupby("run", sort=False):
         say(f"{name}: {rows['evaluate_on'].iloc[0]} accuracy (%) ± its spread over {draws} draws")
@@ -51,3 +53,26 @@ def prune(paths: list[Path], overrides: list[str], output_dir: str | None, draws
 
 def _cell(mean: float, spread: float) -> str:
     return f"{mean:.2f}" if np.isnan(spread) else f"{mean:.2f} ± {spread:.2f}"
+
+
+@matplotlib.rc_context(STYLE)
+def _draw(table: pd.DataFrame) -> Drawing:
+    runs = list(table["run"].unique())
+    figure = Figure(figsize=(9, 3.3 + 0.1 * len(runs)), layout="constrained")
+    methods = table.groupby("method", sort=False)
+    panels = figure.subplots(1, len(methods), sharey=True)
+    for axes, (method, rows) in zip(panels, methods, strict=True):
+        for run, curve in rows.groupby("run", sort=False):
+            mean, spread = curve["accuracy"], curve["accuracy_sd"]
+            colour = axes.plot(curve["units"], mean, marker=".", label=run)[0].get_color()
+            axes.fill_between(
+                curve["units"], mean - spread, mean + spread, color=colour, alpha=0.15, lw=0
+            )
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(title=method, xlabel="Units drawn" if method == "sampling" else "Units kept")
+    panels[0].set_ylabel(f"{' or '.join(table['evaluate_on'].unique()).capitalize()} accuracy (%)")
+    clip_axis(panels[0], 0, 100)
+    bands = "Bands: one standard deviation over draws"
+    figure.legend(panels[0].get_lines(), runs, loc="outside lower center", ncols=2, title=bands)
+    return Drawing(figure, "prune", bands)

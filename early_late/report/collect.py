@@ -8,8 +8,7 @@ import pandas as pd
 
 from early_late.base.console import short
 from early_late.base.errors import UserError
-from early_late.report.arm_names import name_arms
-from early_late.report.baselines import compare_with_named, compare_with_schedule
+from early_late.report.arms import compare_with_named, compare_with_schedule, name_arms
 from early_late.report.pooling import make_comparable, note_environments, notes_on_code
 from early_late.report.results import ArmResults, Results, RunResult
 from early_late.store.folder import FINAL, RunFolder, read_record

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -29,6 +29,8 @@ GDE_PART_PANELS = {
 FEW_ARMS = 4  # with more, curves and their bands hide each other
 
 Curves = dict[ArmResults, pd.DataFrame]
+MAX_LAYER_LABELS, MAX_STEP_LABELS = 30, 8
+SMALLEST_SHARE = 1e-4
 
 
 def draw_training(results: Results) -> Drawing | None:
@@ -162,3 +164,39 @@ def _styles(arms: list[ArmResults]) -> dict[ArmResults, dict[str, Any]]:
             "linewidth": 1.6 if len(family) == 1 else 1.1,
         }
     return styles
+
+
+def draw_layers(results: Results) -> Drawing | None:
+    measured = [arm for arm in results.arms if arm.layers]
+    arms = one_for_each_schedule(measured)
+    if not arms:
+        return None
+    # The model's own parameters have no layer name.
+    tables = {arm: pd.concat(arm.layers).fillna({"layer": "(top level)"}) for arm in arms}
+    layers = list(tables[arms[0]]["layer"].unique())
+    highest = max(0.5, *(table["gde"].max() for table in tables.values()))
+    rows = {
+        "gde": ("Gradient direction error (0 to 1)", "viridis", Normalize(0, highest)),
+        "share": ("Share of the squared gradient", "magma", LogNorm(SMALLEST_SHARE, 1, clip=True)),
+    }
+    height = 1 + 0.15 * min(max(len(layers), 10), MAX_LAYER_LABELS)
+    figure = Figure(figsize=(2.8 + 2.4 * len(arms), 2 * height), layout="constrained")
+    grid = figure.subplots(2, len(arms), sharey=True, squeeze=False)
+    for panels, (column, (label, colours, scale)) in zip(grid, rows.items(), strict=True):
+        for axes, (arm, table) in zip(panels, tables.items(), strict=True):
+            means = table.pivot_table(column, "layer", "step", dropna=False).reindex(layers)
+            image = axes.imshow(means, colours, scale, aspect="auto", interpolation="nearest")
+            axes.set_yticks(range(len(layers)), [name[-32:] for name in layers], size=7)
+            axes.set_xticks(range(means.shape[1]), means.columns, size=7)
+            axes.locator_params("y", nbins=MAX_LAYER_LABELS)
+            axes.locator_params("x", nbins=MAX_STEP_LABELS)
+            axes.set(xlabel=f"Step, as measured\n{arm.name[:32]}")
+            axes.grid(False)
+        figure.colorbar(image, ax=panels, label=label, format="{x:g}")
+    reading = (
+        "Each row is a layer, from the input at the top. Above, each layer's own GDE: darker is "
+        "lower. Below, its share of the whole-set gradient's squared norm. The model's GDE "
+        "follows the layers with a large share, so compare those between the panels."
+    )
+    seeds = [len(arm.layers) for arm in arms]
+    return Drawing(figure, "layers", figures.caption(results, seeds, reading))

@@ -1,4 +1,4 @@
-"""What all figures share, and the one of pruning."""
+"""What all figures share."""
 
 import io
 import itertools
@@ -72,23 +72,19 @@ class Drawing:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        return figure_files(self.figure, self.name)
+        png, pdf = io.BytesIO(), io.BytesIO()
+        self.figure.set_dpi(DPI)
+        with matplotlib.rc_context(STYLE):
+            # Laid out once. As long as a figure has a layout engine, savefig draws it twice.
+            ConstrainedLayoutEngine().execute(self.figure)
+            self.figure.set_layout_engine(None)
+            self.figure.savefig(png, format="png", dpi=DPI)
+            self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return {f"{self.name}.png": png.getvalue(), f"{self.name}.pdf": pdf.getvalue()}
 
     @property
     def png(self) -> bytes:
         return self.files[f"{self.name}.png"]
-
-
-@matplotlib.rc_context(STYLE)
-def figure_files(figure: Figure, name: str) -> dict[str, bytes]:
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.set_dpi(DPI)
-    # Laid out once. As long as a figure has a layout engine, savefig draws it twice.
-    ConstrainedLayoutEngine().execute(figure)
-    figure.set_layout_engine(None)
-    figure.savefig(png, format="png", dpi=DPI)
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return {f"{name}.png": png.getvalue(), f"{name}.pdf": pdf.getvalue()}
 
 
 def draw_mean(axes: Axes, curve: pd.DataFrame, band: bool = True, **style: Any) -> None:
@@ -177,26 +173,3 @@ def caption(results: Results, seeds: list[int], reading: str) -> str:
     if len(seeds) <= MAX_ARMS < len(results.arms):
         reading += f" Only {len(seeds)} of the {len(results.arms)} arms are drawn."
     return f"{results.title}, {over}. {reading}"
-
-
-@matplotlib.rc_context(STYLE)
-def draw_pruning(table: pd.DataFrame) -> Figure:
-    runs = list(table["run"].unique())
-    figure = Figure(figsize=(9, 3.3 + 0.1 * len(runs)), layout="constrained")
-    methods = table.groupby("method", sort=False)
-    panels = figure.subplots(1, len(methods), sharey=True)
-    for axes, (method, rows) in zip(panels, methods, strict=True):
-        for run, curve in rows.groupby("run", sort=False):
-            mean, spread = curve["accuracy"], curve["accuracy_sd"]
-            colour = axes.plot(curve["units"], mean, marker=".", label=run)[0].get_color()
-            axes.fill_between(
-                curve["units"], mean - spread, mean + spread, color=colour, alpha=0.15, lw=0
-            )
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(title=method, xlabel="Units drawn" if method == "sampling" else "Units kept")
-    panels[0].set_ylabel(f"{' or '.join(table['evaluate_on'].unique()).capitalize()} accuracy (%)")
-    clip_axis(panels[0], 0, 100)
-    bands = "Bands: one standard deviation over draws"
-    figure.legend(panels[0].get_lines(), runs, loc="outside lower center", ncols=2, title=bands)
-    return figure

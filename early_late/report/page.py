@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from early_late.report.arm_names import spell
+from early_late.report.arms import spell
 from early_late.report.results import Results
 from early_late.store.identity import DATA_LAYOUT, START
 from early_late.studies.verdict import split_command

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from early_late.report.arm_names import spell
+from early_late.report.arms import spell
 from early_late.report.collect import collect
 from early_late.report.results import ArmResults, Results
 from early_late.store.folder import metric_columns

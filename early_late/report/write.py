@@ -17,13 +17,16 @@ from early_late.base.console import (
 )
 from early_late.report import paper
 from early_late.report.answer import answer
-from early_late.report.comparison import draw_comparison
-from early_late.report.curve_figures import draw_gde_parts, draw_gradients, draw_training
+from early_late.report.curve_figures import (
+    draw_gde_parts,
+    draw_gradients,
+    draw_layers,
+    draw_training,
+)
 from early_late.report.diagnosis import DiagnosisReport
 from early_late.report.figures import STYLE, Drawing
 from early_late.report.gradient_tables import gde_parts_table, gradient_table
-from early_late.report.heat_map import draw_heat_map
-from early_late.report.layers import draw_layers
+from early_late.report.main_figure import draw_comparison, draw_heat_map
 from early_late.report.page import render
 from early_late.report.results import Results
 from early_late.report.tables import Table, arm_numbers, arm_table, as_csv, run_table, tuning_table

@@ -12,8 +12,8 @@ from helpers import PENGUINS, TINY, prepared, summary, train_in
 
 from early_late.base.console import console
 from early_late.report.collect import collect
-from early_late.report.comparison import draw_comparison
 from early_late.report.curve_figures import draw_training
+from early_late.report.main_figure import draw_comparison
 
 pytestmark = pytest.mark.usefixtures("no_launcher")
 

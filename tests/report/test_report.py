@@ -18,10 +18,9 @@ from early_late.base.console import console, show_table
 from early_late.report import paper
 from early_late.report.answer import answer
 from early_late.report.collect import collect
-from early_late.report.comparison import draw_comparison
 from early_late.report.curve_figures import draw_gde_parts, draw_gradients, draw_training
 from early_late.report.gradient_tables import gde_parts_table
-from early_late.report.heat_map import draw_heat_map
+from early_late.report.main_figure import draw_comparison, draw_heat_map
 from early_late.report.tables import arm_table, tuning_table
 from early_late.report.write import show
 from early_late.store.folder import RunFolder
