@@ -123,4 +123,4 @@ def no_launcher(monkeypatch):
             train_runs(stack, CPU, StopRequest(), lambda trainer: None)
 
     monkeypatch.setattr("early_late.studies.trainer_recipe.train_all", train_all)
-    monkeypatch.setattr("early_late.cli.multirun.train_all", train_all)
+    monkeypatch.setattr("early_late.cli.train.train_all", train_all)

@@ -12,8 +12,8 @@ from early_late.models.weights import load_weights, read_weights
 from early_late.tasks.classification import TOP_5
 from early_late.training.batches import Loader
 from early_late.training.devices import Ranks, pick_device
+from early_late.training.log import show_metrics
 from early_late.training.prepare import prepare
-from early_late.training.screen import show_metrics
 from early_late.training.spec import RunSpec
 
 

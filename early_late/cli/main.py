@@ -99,15 +99,13 @@ def _dispatch(arguments: list[str]) -> int:
         composer = composer_for(command, flags)
         if command != "train":
             return _load(command)(recipe_for(command, composer, flags))
-        if flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN:
-            return _load("multirun")(composer)
-        return _load(command)(composer)
+        return _load(command)(composer, _is_multirun(composer, flags))
 
 
 def composer_for(command: str, flags: argparse.Namespace) -> Composer:
     _refuse_misplaced(command, flags.overrides)
     composer = _composer(flags.overrides, flags)
-    if not flags.multirun and composer.raw.hydra.mode != RunMode.MULTIRUN:
+    if not _is_multirun(composer, flags):
         if command == "train" and "hydra/launcher" in map(key_of, flags.overrides):
             raise UserError("A launcher runs only a multirun. Add -m.")
         composer.config()  # before torch is imported, so that a typo is refused at once
@@ -129,6 +127,10 @@ def _composer(words: list[str], flags: argparse.Namespace) -> Composer:
     folder = flags.config_dir or flags.config_path
     overrides = [quote_text(word, flags.multirun) for word in words]
     return Composer(overrides, Path(folder) if folder else None, flags.config_name, upgrade_config)
+
+
+def _is_multirun(composer: Composer, flags: argparse.Namespace) -> bool:
+    return flags.multirun or composer.raw.hydra.mode == RunMode.MULTIRUN
 
 
 def _refuse_misplaced(command: str, words: list[str]) -> None:

@@ -177,7 +177,7 @@ class Source:
     is_ragged: bool = False  # whether those differ in length
     leaves_gap: bool = False  # before examples held out in order, if neighbours overlap
     objections: list[str] = field(default_factory=list)  # why no new run should begin on it
-    # What data/prediction_inputs.py needs to read further inputs in the same way.
+    # What finished/trained_run.py needs to read further inputs in the same way.
     encoding: dict[str, Any] = field(default_factory=lambda: {"kind": "arrays"})
 
     @property

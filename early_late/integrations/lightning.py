@@ -11,8 +11,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from early_late.integrations.callback import SchedulerCallback
-from early_late.integrations.measuring import SHARDED, Measurement
+from early_late.integrations.callback import SHARDED, Measurement, SchedulerCallback
 
 
 class DropoutCallback(SchedulerCallback, Callback):

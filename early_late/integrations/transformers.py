@@ -12,8 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 
 from early_late.dropout.sites import unwrap
 from early_late.gradients.side_effects import undisturbed
-from early_late.integrations.callback import SchedulerCallback
-from early_late.integrations.measuring import SHARDED, Measurement
+from early_late.integrations.callback import SHARDED, Measurement, SchedulerCallback
 
 
 class DropoutCallback(SchedulerCallback, TrainerCallback):
