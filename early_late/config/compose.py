@@ -37,6 +37,7 @@ from early_late.config.schema import (
 
 # Without its types, so that a part's YAML file may add options. typed_config checks the types.
 ConfigStore.instance().store(name="schema", node=CommandConfig().as_tree())
+TYPED_SCHEMA = OmegaConf.structured(CommandConfig)  # a copy takes a fifth as long as a new one
 # Setting one of these changes which YAML files and defaults apply.
 COMPOSED_KEYS = (*GROUPS, "model.name", "model.pretrained")
 SCHEDULE_KEYS = ("schedule", "schedule.name", "schedule._target_")  # each chooses the schedule
@@ -212,7 +213,7 @@ def typed_config(raw: DictConfig) -> CommandConfig:
             if isinstance(values.get(group), dict):  # the schema will refuse anything else
                 _sort_options(group, values[group], raw.hydra.runtime.choices.get(group))
         # Merging into a fresh schema also refuses the keys that a plus sign let through.
-        merged = OmegaConf.unsafe_merge(OmegaConf.structured(CommandConfig), values)
+        merged = OmegaConf.unsafe_merge(copy.deepcopy(TYPED_SCHEMA), values)
         config = cast(CommandConfig, OmegaConf.to_object(merged))
     config.check()
     return config
