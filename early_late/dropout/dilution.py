@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from early_late.dropout.head import is_weight_layer, weight_layers
@@ -33,11 +32,7 @@ class WeightDropout(Dropout):
         if host.training:
             # An attribute hides the parameter until `after`, so a Ctrl-C leaves state_dict whole.
             layer.__dict__["whole_weight"] = weight = getattr(layer, self.weight)
-            if torch.compiler.is_compiling() and self.weight in layer._parameters:
-                # torch 2.9 cannot trace that attribute's removal, so swap as functional_call does.
-                layer._parameters[self.weight] = self.drop(weight)  # type: ignore[assignment]
-            else:
-                layer.__dict__[self.weight] = self.drop(weight)
+            layer.__dict__[self.weight] = self.drop(weight)
 
     def after(self, host: nn.Module, args: Any, output: Any) -> None:
         layer = host.get_submodule(self.path)
@@ -47,11 +42,8 @@ class WeightDropout(Dropout):
             if self.weight not in layer._parameters:
                 # A replica's or a pruned layer's weight is itself an instance attribute.
                 layer.__dict__[self.weight] = weight
-            elif self.weight in layer.__dict__:
+            elif self.weight in layer.__dict__:  # unless FSDP has put its shard back by now
                 del layer.__dict__[self.weight]
-            elif not isinstance(layer._parameters[self.weight], nn.Parameter):
-                # Still the dropped one: FSDP's hook may have put its shard back by now.
-                layer._parameters[self.weight] = weight
 
 
 def hook_input(model: nn.Module) -> None:
