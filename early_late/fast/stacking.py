@@ -39,7 +39,7 @@ STANDS_IN_FOR = (
     *("models/setup.py", "models/small.py", "dropout/layers.py", "tasks/classification.py"),
 )
 # After an edit to those files, make the stack do the same, and only then renew this hash.
-CHECKED_AGAINST = "dc804e0ec3"
+CHECKED_AGAINST = "48386bbbf7"
 
 
 def may_stack(run: RunSpec) -> bool:

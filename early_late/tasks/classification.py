@@ -53,7 +53,7 @@ class Classification(Task):
         logits = tensor_of(outputs).T.contiguous()[None]
         scores = {
             "loss": cross_entropy(logits, targets[None], reduction="none")[0],
-            "accuracy": 100 * (_predicted_classes(logits[0]) == targets).float(),
+            "accuracy": 100 * (logits[0].max(0).indices == targets).float(),  # argmax is slower
             "class": targets,
         }
         if self.metric == TOP_5.name:
@@ -80,14 +80,6 @@ class Classification(Task):
                 f"gives outputs of shape {shape}, and {needed} are needed: one logit a class. "
                 "A `num_classes` argument gets the number from the dataset."
             )
-
-
-def _predicted_classes(logits: Tensor) -> Tensor:
-    """The same as logits.argmax(0), which takes ten times as long. In a tie, the first wins."""
-    classes = len(logits)
-    countdown = torch.arange(classes, 0, -1, dtype=torch.float32, device=logits.device)
-    is_highest = (logits - logits.amax(0)).float().eq_(0)
-    return classes - is_highest.mul_(countdown[:, None]).amax(0)
 
 
 def _class_weights(wanted: str | list[float] | None, counts: list[int]) -> Tensor | None:
