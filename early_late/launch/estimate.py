@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 
@@ -49,7 +50,8 @@ def describe_cost(stages: list[list[RunSpec]], launcher: Launcher) -> str:
             key = digest([alike, len(stack), speed_ups.may_stack(stack[0])])
             if key not in speeds:
                 speeds[key] = _seconds_per_example(stack, launcher, len(runs))
-            seconds += speeds[key] * sum(map(_examples, stack)) / min(launcher.workers, len(stacks))
+            at_once = min(launcher.workers, len(stacks), joblib.cpu_count())
+            seconds += speeds[key] * sum(map(_examples, stack)) / at_once
             count += len(stack)
         if stacks:
             seconds += START_SECONDS
