@@ -4,10 +4,11 @@ import pickle
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ def train_runs(
             with _noting_failure([run for run, _ in group], ranks, failures):
                 loader = Loader(group[0][0], group[0][0].data, ranks, check_stop)
                 size = speed_ups.stack_size(loader, len(group))
-                stacks = [group[start : start + size] for start in range(0, len(group), size)]
+                stacks = list(batched(group, size))
             for stack in stacks:
                 with _noting_failure([run for run, _ in stack], ranks, failures):
                     _train(stack, loader, show_progress)
@@ -96,7 +97,7 @@ def train_runs(
 
 
 def _train(
-    group: list[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
+    group: Sequence[tuple[RunSpec, Checkpoint]], loader: Loader, show_progress: ShowProgress
 ) -> None:
     trainers = [Trainer(replace(loader, run=run)) for run, _ in group]
     for trainer, (_, checkpoint) in zip(trainers, group, strict=True):
