@@ -1,4 +1,5 @@
 import copy
+import gc
 import sys
 import tarfile
 from pathlib import Path
@@ -27,6 +28,15 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests already run side by side
+gc.set_threshold(100_000)  # as the command does
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would go through all of torch and Transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaks
 
 
 @pytest.fixture(autouse=True)

@@ -122,7 +122,7 @@ def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
     """As scripts/kill_sweep.py, but every kill waits for an epoch to end.
 
     A run that is stopped before its first step has nothing to resume. And the runs are long
-    enough to outlast the three kills, each of which may take a second to reach the workers.
+    enough to outlast both kills, each of which may take a second to reach the workers.
     """
     script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
     folder = Path("killed")
@@ -131,7 +131,7 @@ def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
     def logs():
         return "".join(log.read_text() for log in sorted(folder.glob("runs/*/train.log")))
 
-    for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGKILL):  # a stop that saves, and one that cannot
         epochs, process = logs().count("\nepoch "), script["start"](folder)
         while logs().count("\nepoch ") == epochs and process.poll() is None:
             time.sleep(0.02)
