@@ -1,6 +1,7 @@
 """The command line. torch is imported only once a command needs it, so --help is quick."""
 
 import argparse
+import atexit
 import gc
 import os
 import signal
@@ -38,7 +39,14 @@ def main() -> NoReturn:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     gc.set_threshold(100_000)  # importing torch sets off a great many needless collections
+    atexit.register(_skip_last_collection)  # now, so that it comes after the user's own handlers
     sys.exit(run(sys.argv[1:]))
+
+
+def _skip_last_collection() -> None:
+    """It takes over a second. Triton would print what it left as leaks, so close stderr too."""
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def run(arguments: list[str]) -> int:
