@@ -6,6 +6,8 @@ install dev
 cd "$root"
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
-"$venv/bin/mypy"
 "$venv/bin/lint-imports" --no-cache --no-logo
+"$venv/bin/mypy" &  # it takes a minute, on one core
+types=$!
 "$venv/bin/pytest" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+wait "$types"

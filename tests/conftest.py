@@ -53,8 +53,10 @@ def wide_screen(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def less_waiting(monkeypatch):
+def less_waiting(monkeypatch, request):
     """Rough figures and estimates, and no waiting for the disk. A subprocess gets the real ones."""
+    if request.path.name != "test_docs.py":  # whose dry runs are there to take real steps
+        monkeypatch.setattr("early_late.launch.estimate._seconds_per_example", lambda *_: 1e-5)
     monkeypatch.setattr("os.fsync", lambda file: None)
     monkeypatch.setattr("early_late.launch.estimate.TIMED_SECONDS", 0)
     monkeypatch.setitem(figures.STYLE, "pdf.fonttype", 3)

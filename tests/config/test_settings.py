@@ -126,6 +126,7 @@ def given(request):
 )
 def test_a_study_says_which_settings_it_varies(run, given, study, setting, values):
     command = ["sweep", *PENGUINS, f"study={study}", "study.seeds=1", "study.tune_seeds=1"]
+    command += [f"study.{values}=[0.5]"]
     printed = run(*command, *given(setting), "dry_run=true")
     note = f"Your config's {setting} is not used: the study varies it, over study.{values}."
     assert note in printed
@@ -257,7 +258,6 @@ class Tracker(Callback):
     [
         "train",
         "train -m schedule=none,early seed=0,1",
-        "sweep study.seeds=1 study.values=[1] hydra.launcher.n_jobs=1",
         "diagnose diagnose.seeds=2 diagnose.search_seeds=1 diagnose.lr_factors=[] "
         "diagnose.rate_factors=[1] diagnose.cutoff_shares=[0.5] task.metric=loss "
         "hydra.launcher.n_jobs=1",

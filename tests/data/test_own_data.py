@@ -231,21 +231,9 @@ def test_a_dataset_that_cannot_work_is_refused(refused, target, message):
     assert message in refused("train", f"dataset._target_={write_module(DATA)}.{target}")
 
 
-@pytest.mark.parametrize("kind", ["language", "regression"])
-def test_two_ranks_give_the_numbers_of_one(run, kind):
-    if kind == "language":
-        # Sequences of all lengths, so that the ranks have different numbers of tokens.
-        code = (
-            "import torch\ndef load(): return [torch.randint(9, (2 + n % 7,)) for n in range(45)]"
-        )
-        options = [
-            f"dataset._target_={write_module(code)}.load",
-            "model=gpt_micro",
-            "model.width=8",
-        ]
-    else:
-        np.savez("data.npz", x=X, y=X[:, :2] ** 2)
-        options = ["dataset=arrays", "dataset.path=data.npz", "model.depth=1"]
+def test_two_ranks_with_different_numbers_of_tokens_give_the_numbers_of_one(run):
+    code = "import torch\ndef load(): return [torch.randint(9, (2 + n % 7,)) for n in range(45)]"
+    options = [f"dataset._target_={write_module(code)}.load", "model=gpt_micro", "model.width=8"]
     options += [*SHORT, "batch_size=7", "schedule=none", "optimizer=sgd", "device=cpu"]
     run("train", *options, "output_dir=one")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

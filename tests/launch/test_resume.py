@@ -126,7 +126,7 @@ def test_a_sweep_killed_at_random_moments_ends_the_same(run, no_launcher):
     """
     script, rng = runpy.run_path(str(ROOT / "scripts/kill_sweep.py")), random.Random(0)
     folder = Path("killed")
-    script["SWEEP"] += ["gde.points=3", "epochs=12"]
+    script["SWEEP"] += ["gde.points=3", "epochs=12", "study.seeds=1"]
 
     def logs():
         return "".join(log.read_text() for log in sorted(folder.glob("runs/*/train.log")))
