@@ -28,6 +28,7 @@ BLOCKS = re.findall(BLOCK, TEXT)
 # A block that starts with a file's name is that file.
 FILE_BLOCKS = {m[1]: code for _, code in BLOCKS if (m := re.match(r"# (\S+\.(?:py|yaml))\n", code))}
 PROGRAMS = [code for kind, code in BLOCKS if kind == "python" and code not in FILE_BLOCKS.values()]
+PROGRAMS += [path.read_text() for path in sorted(ROOT.glob("docs/examples/*.py"))]
 SHELL = "\n".join(code for kind, code in BLOCKS if kind == "sh").replace("\\\n", " ")
 WRITTEN = re.findall(r"(?:^early-late|^scripts/run.sh|-m early_late) ([^#\n]*)", SHELL, re.M)
 COMMANDS = sorted({" ".join(command.split()) for command in WRITTEN})
