@@ -29,7 +29,8 @@ TrainingFunction = Callable[[Trial], Any]
 def train(*overrides: str) -> TrainedRun:
     """`early-late train` with these overrides. Gives what `load_run` would."""
     with _raising():
-        return load_run(train_one(_command("train", overrides)[0]).folder.path)
+        composer, _ = _command("train", overrides)
+        return load_run(train_one(composer).folder.path)
 
 
 def sweep(*arguments: str | TrainingFunction, higher_is_better: bool | None = None) -> Study:

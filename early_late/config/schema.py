@@ -294,7 +294,7 @@ class Config:
             raise UserError(f"device={self.device} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
         if not self.model.get("_target_"):
             raise UserError("No model is chosen. Use model=mlp, or model._target_=my_file.MyNet.")
-        # Models make lists of this length before their first layer, where models.limits steps in.
+        # Models make lists of this length before their first layer, where size_limit steps in.
         for key in ("depth", "depths"):
             value = self.model.get(key)
             depths = value if isinstance(value, list) else [value]

@@ -106,7 +106,7 @@ class SchedulerCallback:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One measurement in a trainer. Making it checks that the trainer can be measured."""
+    """One measurement, on a trainer's data and loss. Making it checks that this can be done."""
 
     batches: int  # the number of mini-batches
     reference_size: int | None

@@ -27,10 +27,10 @@ GDE_PART_PANELS = {
     "gde_masks_off": "GDE with the masks off (0 to 1)",
 }
 FEW_ARMS = 4  # with more, curves and their bands hide each other
+MAX_LAYER_LABELS, MAX_STEP_LABELS = 30, 8
+SMALLEST_SHARE = 1e-4  # of the gradient, that a layer's colour shows
 
 Curves = dict[ArmResults, pd.DataFrame]
-MAX_LAYER_LABELS, MAX_STEP_LABELS = 30, 8
-SMALLEST_SHARE = 1e-4
 
 
 def draw_training(results: Results) -> Drawing | None:
@@ -167,6 +167,7 @@ def _styles(arms: list[ArmResults]) -> dict[ArmResults, dict[str, Any]]:
 
 
 def draw_layers(results: Results) -> Drawing | None:
+    """GDE by layer: layers against steps, with each schedule beside no dropout."""
     measured = [arm for arm in results.arms if arm.layers]
     arms = one_for_each_schedule(measured)
     if not arms:

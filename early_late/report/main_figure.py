@@ -19,9 +19,9 @@ from early_late.tasks.metric import Metric
 
 BASELINE_DASHES = (":", "--", "-.")
 SPACING = 0.12  # between the bars of two schedules at one value, as a share of a step on the axis
+MAX_SIDE = 30  # of a heat map, in cells; a longer one could not be read
 
 Points = dict[ArmResults, tuple[float, float]]  # each a mean and its margin
-MAX_SIDE = 30  # in cells; a longer map could not be read
 Grid = dict[tuple[int, int], ArmResults]  # by row and column
 
 
