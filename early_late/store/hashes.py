@@ -93,7 +93,7 @@ def _without_docstrings(node: Any) -> Any:
     """The syntax tree as lists. Empty fields and zeros are left out: new Pythons add some."""
     if isinstance(node, list):
         return [_without_docstrings(item) for item in node if not _is_bare_constant(item)]
-    if isinstance(node, ast.Constant):
+    if isinstance(node, ast.Constant | ast.MatchSingleton):
         return [node.value]
     if not isinstance(node, ast.AST):
         return node

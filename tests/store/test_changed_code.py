@@ -29,6 +29,7 @@ from early_late.base.errors import Stopped, UserError
 from early_late.data import holding_out as splitting
 from early_late.data import run_data
 from early_late.report.collect import collect
+from early_late.store.hashes import code_hash
 from early_late.store.identity import changed_keys
 
 MODEL = """
@@ -155,6 +156,16 @@ def test_comments_docstrings_and_layout_do_not_count():
         'class Net(\n  nn.Sequential):  # A.\n    "B."',
     )
     assert prepared(*options).identity == first
+
+
+def test_an_edit_from_one_empty_value_to_another_counts():
+    hashes = set()
+    values = ["None", "False", "0", "0.0", "''"]
+    for value in values:
+        for code in (f"x = {value}", f"match x:\n  case {value}: pass"):
+            Path("edited.py").write_text(code)
+            hashes.add(code_hash(Path("edited.py")))
+    assert len(hashes) == 2 * len(values)
 
 
 def test_when_only_code_differs_the_files_are_named_and_the_run_can_go_on(run, refused):
