@@ -177,7 +177,7 @@ def draw_layers(results: Results) -> Drawing | None:
     layers = list(tables[arms[0]]["layer"].unique())
     highest = max(0.5, *(table["gde"].max() for table in tables.values()))
     rows = {
-        "gde": ("Gradient direction error (0 to 1)", "viridis", Normalize(0, highest)),
+        "gde": ("GDE (0 to 1)", "viridis", Normalize(0, highest)),
         "share": ("Share of the squared gradient", "magma", LogNorm(SMALLEST_SHARE, 1, clip=True)),
     }
     height = 1 + 0.15 * min(max(len(layers), 10), MAX_LAYER_LABELS)
