@@ -130,8 +130,11 @@ def _not_controlled(results: Results) -> str:
 
 def _changed_with_dropout(results: Results) -> list[str]:
     """The keys whose effect would pass for that of dropout. Tuning changes its key on purpose."""
-    pairs = [(arm.settings, arm.baseline.settings) for arm in results.arms if arm.baseline]
-    pairs = [(own, base) for own, base in pairs if own["schedule.name"] != base["schedule.name"]]
+    pairs = [
+        (arm.settings, arm.baseline.settings)
+        for arm in results.arms
+        if arm.baseline and arm.schedule != arm.baseline.schedule
+    ]
     keys = [key for key in results.varying if key != results.study.get("tune_key")]
     keys = [key for key in keys if not key.startswith(TREATMENT)]
     return [key for key in keys if any(own.get(key) != base.get(key) for own, base in pairs)]
